@@ -1,0 +1,1 @@
+"""Speed and memory of jax_biasfc beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,54 @@
+"""jax_biasfc, called as a user would."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import jax_biasfc as bfc
+
+from ..tasks import BITS, GROUP, LAYOUTS, Task
+from ..timing import Spelling
+from .chain import backward, chained, on_device
+
+IMPLEMENTATION: Any = os.environ.get("BENCHMARK_IMPLEMENTATION") or None
+
+
+def weights(task: Task, layout: str) -> Any:
+    w = np.ascontiguousarray(task.w(layout))
+    if not task.quantized:
+        return jnp.asarray(w)
+    return bfc.QuantizedWeights.from_arrays(
+        w,
+        task.scale(layout),
+        bits=BITS[task.format],
+        group_size=GROUP,
+        transpose_w=layout == "nk",
+        quantize_activations=task.rounds_x,
+    )
+
+
+def layer(task: Task, layout: str) -> Callable[..., Any]:
+    """The task's `fun(x, w)`."""
+    options = {"transpose_w": layout == "nk", "implementation": IMPLEMENTATION}
+    if task.format == "i8":
+        return partial(bfc.fc_int8, **options)
+    return partial(bfc.fc, b=task.b, **options)
+
+
+def spellings(task: Task) -> Iterator[Spelling]:
+    def fun(small: Any, *large: Any) -> Any:
+        if task.op == "gemv":
+            return bfc.gemv(large[0], small, task.b, implementation=IMPLEMENTATION)
+        if task.op.startswith("axpy"):
+            return bfc.axpy(small, large[0], large[1], implementation=IMPLEMENTATION)
+        return bfc.bias_add(large[0], small.ravel(), axis=task.axis, implementation=IMPLEMENTATION)
+
+    if task.op == "fc":
+        for layout in LAYOUTS:
+            yield chained(layout, layer(task, layout), task, on_device(weights(task, layout)))
+    else:
+        yield chained("", backward(fun, task), task, on_device(*task.arrays))

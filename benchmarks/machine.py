@@ -1,0 +1,64 @@
+"""The machine: what it is, and how fast it reads memory."""
+
+import ctypes
+import os
+import platform
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .timing import ROTATION_BYTES, clock
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def system_field(path: str, pattern: str) -> str | None:
+    """The first group of `pattern` in a file that only Linux has."""
+    match = Path(path).exists() and re.search(pattern, Path(path).read_text())
+    return match[1] if match else None
+
+
+def describe() -> dict[str, str]:
+    from jax_biasfc._core import ffi
+
+    cpu = system_field("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
+    family = system_field("/proc/cpuinfo", r"cpu family\s*: (.*)")
+    pages = system_field("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(.*)\]")
+    installed = {d.name: d.version for d in metadata.distributions()}
+    packages = [f"{p} {installed.get(p)}" for p in ("jax", "numpy", "torch", "onnxruntime")]
+    return {
+        "CPU": f"{cpu}{f' (family {family})' if family else ''}, {CORES} cores",
+        "Instruction set": str(ffi.instruction_set()),
+        "Huge pages": pages or "none",
+        "Versions": ", ".join([f"Python {platform.python_version()}", *packages]),
+    }
+
+
+@cache
+def _data() -> np.ndarray:
+    return np.ones((int(ROTATION_BYTES) // 4 // 4096 // CORES * CORES, 4096), np.float32)
+
+
+def read_bandwidth() -> float:
+    """Bytes a second on all cores: the fastest pass of the fastest of several ways to read."""
+    data = _data()
+    parts, memcmp = np.split(data, CORES), ctypes.CDLL(None).memcmp
+
+    def two_streams(part: np.ndarray) -> None:
+        start, half = part.ctypes.data, part.nbytes // 2
+        memcmp(ctypes.c_void_p(start), ctypes.c_void_p(start + half), ctypes.c_size_t(half))
+
+    with ThreadPoolExecutor(CORES) as pool:
+        ways: list[Callable[[], Any]] = [
+            lambda: list(pool.map(two_streams, parts)),
+            lambda: list(pool.map(np.max, (part.view(np.int32) for part in parts))),
+            lambda: data @ data[0],
+            lambda: data[:, 0].copy() @ data,
+        ]
+        return data.nbytes / min(clock(way) for way in ways for _ in range(4))

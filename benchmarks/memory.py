@@ -1,0 +1,97 @@
+"""Temporaries over the weights' size, bits a weight, and the time to quantize."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_biasfc as bfc
+
+from .contenders import ours
+from .machine import system_field
+from .results import Figure, Filters
+from .tasks import BITS, LAYOUTS, Task, random
+from .timing import clock
+
+SHAPES = ((2048, 2048), (4096, 4096))
+MANY_ROWS = 128
+QUANTIZED_SHAPE = (4096, 14336)
+PEAK_RESET = Path("/proc/self/clear_refs")
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(system_field("/proc/self/status", rf"{field}:\s*(\d+)") or 0)
+
+
+def _peak_growth(call: Callable[[], jax.Array]) -> int:
+    """How far a call lifts the peak of resident memory, less its result and the code it loads."""
+    if not PEAK_RESET.exists():
+        return 0
+    ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would serve the call unseen.
+    PEAK_RESET.write_text("5")
+    before = _resident("VmRSS") - _resident("RssFile")
+    result = call().block_until_ready()
+    return max(0, _resident("VmHWM") - _resident("RssFile") - before - result.nbytes)
+
+
+def _temporaries(label: str, limit: float, fun: Callable[..., Any], x: Any, w: Any) -> Figure:
+    x, w = jax.block_until_ready((jnp.array(x), w))
+    compiled = jax.jit(fun).lower(x, w).compile()
+    analysis: Any = compiled.memory_analysis()
+    planned, grown = analysis.temp_size_in_bytes, _peak_growth(partial(compiled, x, w))
+    detail = f"XLA {planned / 1e3:.0f} kB + peak growth {grown / 1e3:.0f} kB"
+    return Figure("memory", f"temporaries {label}", (planned + grown) / w.nbytes, limit, detail)
+
+
+def _backward(fun: Callable[..., Any], task: Task, g: jax.Array, w: Any) -> jax.Array:
+    x = jnp.zeros((len(g), task.shape[0]))
+    return jax.vjp(lambda x: fun(x, w), x)[1](g)[0]
+
+
+def _layers(filters: Filters) -> Iterator[Figure]:
+    # Smallest first: scratch space that outlives a call counts against the first that needs it.
+    for shape, format, layout in product(filters.shapes or SHAPES, BITS, LAYOUTS):
+        if not filters.allow(formats=format, layouts=layout):
+            continue
+        task = Task("fc", format, shape)
+        fun, w = ours.layer(task, layout), ours.weights(task, layout)
+        for rows in filters.rows or ((1, 16, MANY_ROWS) if shape == SHAPES[0] else (16,)):
+            label = f"{task.label(rows)} {layout}"
+            if not filters.allow(label):
+                continue
+            if rows <= 16:
+                yield _temporaries(label, 1 / 16, fun, task.x(rows), w)
+            elif task.quantized:  # Even a 16-bit copy would be nearly twice the weights.
+                yield _temporaries(label, 1, fun, task.x(rows), w)
+                g = random((rows, shape[1]))
+                yield _temporaries(f"{label} backward", 1, partial(_backward, fun, task), g, w)
+
+
+def _quantization(filters: Filters) -> Iterator[Figure]:
+    w = jnp.array(random(QUANTIZED_SHAPE))
+    for bits, zero_point in product((8, 4), (False, True)):
+        if not filters.allow(formats=f"q{bits}"):
+            continue
+        name = f"q{bits}{' with zero points' if zero_point else ''}"
+
+        def quantize(bits: int = bits, zero_point: bool = zero_point) -> Any:
+            return jax.block_until_ready(bfc.quantize(w, bits=bits, zero_point=zero_point))
+
+        first, again = clock(quantize), clock(quantize)
+        size = 8 * quantize().nbytes / w.size
+        yield Figure("memory", f"bits a weight, {name}", size, bits + 1 + zero_point / 4)
+        label = f"seconds to quantize {'x'.join(map(str, w.shape))}, {name}"
+        yield Figure("memory", label, again, 1, f"{first:.2f} with compilation")
+
+
+def run(filters: Filters) -> Iterator[Figure]:
+    # Give XLA's threads their stacks and heaps before anything is counted.
+    (jnp.ones((512, 512)) @ jnp.ones((512, 512))).block_until_ready()
+    yield from _layers(filters)
+    if not (filters.rows or filters.shapes or filters.match):
+        yield from _quantization(filters)

@@ -1,0 +1,144 @@
+"""What a run is asked for, what it finds, and the targets it is judged by."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+CAP = 4  # So that one cell where every peer is poor cannot carry a suite.
+
+
+class Suite(NamedTuple):
+    title: str
+    mean: float | None = None
+    worst: float | None = None
+
+
+RACES = {
+    "few": Suite("few rows, float32", 1.05, 0.8),
+    "narrow": Suite("few rows, bf16 and f16 weights", 1.6, 1.1),
+    "prompt": Suite("prompt, float32", 0.95, 0.85),
+    "weights": Suite("weight-only, 8 and 4 bits", 1.4, 0.85),
+    "activations": Suite("quantized weights with int8 activations", 1.3, 0.85),
+    "int8": Suite("fc_int8", 2.1, 1.0),
+    "channelwise": Suite("channelwise and small gemv", 1.6, 0.9),
+}
+SUITES = RACES | {
+    "floor": Suite("one row: share of the read bandwidth"),
+    "parity": Suite("never slower than jax.numpy", None, 1 / 1.05),
+    "sweep": Suite("no cliffs over rows and layer shapes"),
+    "memory": Suite("memory and quantization"),
+    "compile": Suite("compile time over plain JAX's"),
+}
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The cells asked for. An empty field allows everything."""
+
+    suites: Sequence[str] = ()
+    rows: Sequence[int] = ()
+    shapes: Sequence[tuple[int, ...]] = ()
+    formats: Sequence[str] = ()
+    layouts: Sequence[str] = ()
+    match: Sequence[str] = ()
+
+    def allow(self, label: str | None = None, **values: Any) -> bool:
+        named = label is None or not self.match or any(word in label for word in self.match)
+        return named and all(
+            not getattr(self, field) or value in getattr(self, field)
+            for field, value in values.items()
+        )
+
+
+@dataclass
+class Timing:
+    """Our time beside a peer's."""
+
+    suite: str
+    label: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    bytes: int = 0
+    flops: int = 0
+    one_row: bool = False
+    cliff: str = ""
+
+    @property
+    def ratio(self) -> float:
+        return self.peer_seconds / self.seconds
+
+    def columns(self, bandwidth: float) -> dict[str, str]:
+        rate = f"{self.bytes / self.seconds / 1e9:.1f} GB/s" if self.bytes else ""
+        return {
+            "Cell": self.label,
+            "Time": duration(self.seconds),
+            "Rate": f"{self.flops / self.seconds / 1e9:.0f} GFLOP/s" if self.flops else rate,
+            "Floor": duration(self.bytes / bandwidth) if self.one_row else "",
+            "Best peer": self.peer,
+            "Its time": duration(self.peer_seconds),
+            "Ratio": f"{self.ratio:.2f}",
+            "Cliff": self.cliff,
+        }
+
+
+@dataclass
+class Figure:
+    """A number with a limit of its own."""
+
+    suite: str
+    label: str
+    value: float
+    limit: float
+    detail: str = ""
+    at_least: bool = False
+
+    @property
+    def excess(self) -> float:
+        """Above 1 when the limit is broken."""
+        return self.limit / self.value if self.at_least else self.value / self.limit
+
+    def columns(self, bandwidth: float) -> dict[str, str]:
+        return {
+            "Cell": self.label,
+            "Value": f"{self.value:.3f}",
+            "Target": f"at {'least' if self.at_least else 'most'} {self.limit:g}",
+            "Met": "yes" if self.excess <= 1 else "NO",
+            "Detail": self.detail,
+        }
+
+
+Cell = Timing | Figure
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.{int(seconds < 1e-4)}f} us"
+    return f"{seconds * 1e3:.{2 if seconds < 0.1 else 0}f} ms"
+
+
+def summary(name: str, cells: Sequence[Cell]) -> dict[str, str]:
+    suite, mean = SUITES[name], None
+    if timings := [cell for cell in cells if isinstance(cell, Timing)]:
+        mean = geometric_mean(min(cell.ratio, CAP) for cell in timings)
+        slowest = min(timings, key=lambda cell: cell.ratio)
+        cliffs = sum(bool(cell.cliff) for cell in timings)
+        worst = f"{slowest.ratio:.2f} ({slowest.label})"
+        met = mean >= (suite.mean or 0) and slowest.ratio >= (suite.worst or 0) and not cliffs
+        goals = {"mean": suite.mean, "worst": suite.worst}
+        target = ", ".join(f"{what} {goal:.2f}" for what, goal in goals.items() if goal)
+        target = target or f"no cliff; {cliffs} found"
+    else:
+        figures = [cell for cell in cells if isinstance(cell, Figure)]
+        furthest = max(figures, key=lambda cell: cell.excess)
+        within = sum(cell.excess <= 1 for cell in figures)
+        worst, met = f"{furthest.value:.2f} ({furthest.label})", within == len(figures)
+        target = f"each cell's own; {within} of {len(figures)} met"
+    return {
+        "Suite": suite.title,
+        "Geometric mean": f"{mean:.2f}" if mean else "",
+        "Worst cell": worst,
+        "Target": target,
+        "Met": "yes" if met else "NO",
+    }

@@ -1,0 +1,161 @@
+"""The clock: rotating weights, a race among one library's spellings, and paired timing."""
+
+import importlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from .tasks import Task
+
+ROTATION_BYTES = 200e6  # Several times a last-level cache, so that weights come from memory.
+MAX_COPIES = 256  # Reached only by the sweep's smallest layers, which live in cache anyway.
+CHAIN_SECONDS = 2e-3  # Shorter calls are chained, so that dispatch is a percent or two.
+MAX_CHAIN = 16
+REPEAT_SECONDS = 0.06
+
+# A call runs some layers to completion and returns the result of each.
+Call = Callable[[], Sequence[Any]]
+
+
+@dataclass
+class Spelling:
+    name: str
+    build: Callable[[int, int], Call]  # (rows, layers to chain)
+    max_rows: float = math.inf
+
+
+@dataclass
+class Times:
+    """Seconds a layer by spelling, and the spellings refused for a wrong result."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    wrong: list[str] = field(default_factory=list)
+
+
+def rotation(make: Callable[[], Any], nbytes: int) -> Iterator[Any]:
+    """An endless round of separate copies, each made by `make` and `nbytes` in size."""
+    copies = min(MAX_COPIES, math.ceil(ROTATION_BYTES / nbytes))
+    return itertools.cycle([make() for _ in range(copies)])
+
+
+def eager(
+    name: str, fun: Callable[..., Any], x: Callable[[int], Any], weights: Iterator[Any]
+) -> Spelling:
+    """The spelling `fun(x, *weights)` in a library that runs op by op."""
+
+    def build(rows: int, layers: int) -> Call:
+        operand = x(rows)
+        return lambda: [fun(operand, *next(weights)) for _ in range(layers)]
+
+    return Spelling(name, build)
+
+
+def clock(call: Callable[[], Any]) -> float:
+    start = perf_counter()
+    call()
+    return perf_counter() - start
+
+
+def paired(
+    first: Callable[[], Any], second: Callable[[], Any], seconds: float, repeats: int
+) -> tuple[float, float]:
+    """Time two calls in turn. Their ratio is the median over neighbours, which cancels drift."""
+    first(), second()
+    pairs: list[tuple[float, float]] = []
+    end = perf_counter() + seconds
+    while len(pairs) < repeats or perf_counter() < end:
+        step = -1 if len(pairs) % 2 else 1  # Neither always runs on the other's warm cache.
+        a, b = [clock(call) for call in (first, second)[::step]][::step]
+        pairs.append((a, b))
+    base = median(b for _, b in pairs)
+    return base * median(a / b for a, b in pairs), base
+
+
+def _layer_seconds(call: Call) -> float:
+    start = perf_counter()
+    layers = len(call())
+    return (perf_counter() - start) / layers
+
+
+def _repeat(call: Call) -> float:
+    samples: list[float] = []
+    start = perf_counter()
+    while len(samples) < 3 or perf_counter() - start < REPEAT_SECONDS:
+        samples.append(_layer_seconds(call))
+    return median(samples)
+
+
+# Seconds a weight, by (spelling, format, rows), of spellings that lost badly on a smaller layer.
+_hopeless: dict[tuple[str, str, int], float] = {}
+
+
+def race(
+    library: str, task: Task, to_beat: dict[int, float], names: Sequence[str] = ()
+) -> dict[int, Times]:
+    """Check and time the spellings of `library` (all, or those in `names`) at each of the rows.
+
+    `to_beat` holds the best times of the peers that have run. A peer's spelling that is far from
+    those, or from the library's own best, keeps its probe's time and is not repeated.
+    """
+    module = importlib.import_module(f".contenders.{library}", __package__)
+    spellings: list[Spelling] = [s for s in module.spellings(task) if not names or s.name in names]
+    to_numpy = getattr(module, "to_numpy", np.asarray)
+    size = math.prod(task.shape)
+
+    def first_call(call: Call, expected: list[np.ndarray]) -> tuple[float, bool]:
+        start = perf_counter()
+        results = call()
+        seconds = (perf_counter() - start) / len(results)
+        return seconds, all(task.agrees(result, expected, to_numpy) for result in results)
+
+    def race_rows(rows: int) -> Times:
+        times, calls, expected = Times(), {}, task.expected(rows)
+
+        def behind(seconds: float) -> float:
+            if library == "ours":  # Each of our layouts is a cell of its own.
+                return 1
+            return seconds / min(seconds, to_beat.get(rows, math.inf), *times.seconds.values())
+
+        for spelling in spellings:
+            key = (spelling.name, task.format, rows)
+            if rows > spelling.max_rows or _hopeless.get(key, 0) * size > 0.15:
+                continue
+            call = spelling.build(rows, 1)
+            seconds, right = first_call(call, expected)
+            if not right:
+                times.wrong.append(spelling.name)
+                continue
+            # A first call pays for set-up and page faults, so it only condemns the very slow.
+            if behind(seconds) < 8 or seconds < 0.02:
+                seconds = min(seconds, _layer_seconds(call))
+            if seconds < CHAIN_SECONDS:
+                seconds = min(seconds, *(_layer_seconds(call) for _ in range(3)))
+            times.seconds[spelling.name] = seconds
+            calls[spelling.name] = (spelling, call)
+
+        # Fastest first, so that the others are judged against a settled time.
+        for name in sorted(calls, key=times.seconds.__getitem__):
+            (spelling, call), seconds = calls[name], times.seconds[name]
+            if behind(seconds) > 5 and task.op == "fc":
+                _hopeless[name, task.format, rows] = seconds / size
+            if behind(seconds) > (2.5 if seconds < 0.02 else 1.3):
+                continue
+            layers = min(MAX_CHAIN, round(CHAIN_SECONDS / seconds))
+            if layers < 2 or task.op not in ("fc", "gemv"):
+                times.seconds[name] = _repeat(call)
+                continue
+            chain = spelling.build(rows, layers)
+            if not first_call(chain, expected)[1]:
+                raise RuntimeError(f"{library} {name} is wrong in a chain: {task.label(rows)}")
+            times.seconds[name] = _repeat(chain)
+            if library != "ours" and times.seconds[name] > 1.1 * seconds:  # Chaining hurt the peer.
+                times.seconds[name] = min(times.seconds[name], _repeat(call))
+        return times
+
+    return {rows: race_rows(rows) if spellings else Times() for rows in task.rows}
