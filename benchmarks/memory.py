@@ -22,6 +22,7 @@ SHAPES = ((2048, 2048), (4096, 4096))
 MANY_ROWS = 128
 QUANTIZED_SHAPE = (4096, 14336)
 PEAK_RESET = Path("/proc/self/clear_refs")
+M_MMAP_THRESHOLD = -3
 
 
 def _resident(field: str) -> int:
@@ -55,7 +56,7 @@ def _backward(fun: Callable[..., Any], task: Task, g: jax.Array, w: Any) -> jax.
 
 def _layers(filters: Filters) -> Iterator[Figure]:
     # Smallest first: scratch space that outlives a call counts against the first that needs it.
-    for shape, format, layout in product(filters.shapes or SHAPES, BITS, LAYOUTS):
+    for shape, format, layout in product(filters.layers(*SHAPES), BITS, LAYOUTS):
         if not filters.allow(formats=format, layouts=layout):
             continue
         task = Task("fc", format, shape)
@@ -90,6 +91,8 @@ def _quantization(filters: Filters) -> Iterator[Figure]:
 
 
 def run(filters: Filters) -> Iterator[Figure]:
+    if PEAK_RESET.exists():  # glibc would otherwise learn to keep large blocks for reuse.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 10)
     # Give XLA's threads their stacks and heaps before anything is counted.
     (jnp.ones((512, 512)) @ jnp.ones((512, 512))).block_until_ready()
     yield from _layers(filters)

@@ -88,5 +88,5 @@ def _plot(cells: Sequence[Timing], cpu: str) -> None:
     axes.set_yticks(range(len(RACES)), [suite.title for suite in RACES.values()])
     axes.invert_yaxis()
     axes.set(xlabel="best peer's time over ours (right of the red line, we are faster)", title=cpu)
-    axes.legend([dots, bar], ["one cell", "geometric mean"])
+    figure.legend([dots, bar], ["one cell", "geometric mean"], loc="outside lower left", ncols=2)
     figure.savefig(PLOT, dpi=110)

@@ -43,6 +43,10 @@ class Filters:
     layouts: Sequence[str] = ()
     match: Sequence[str] = ()
 
+    def layers(self, *default: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """The K x N shapes asked for, in suites that take any."""
+        return [shape for shape in self.shapes or default if len(shape) == 2]
+
     def allow(self, label: str | None = None, **values: Any) -> bool:
         named = label is None or not self.match or any(word in label for word in self.match)
         return named and all(

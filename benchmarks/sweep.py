@@ -105,7 +105,7 @@ def run(filters: Filters) -> Iterator[Timing]:
         return [(format, layout) for format, layout in pairs if filters.allow(layouts=layout)]
 
     if filters.allow("rows"):
-        for shape, (format, layout) in product(filters.shapes or [ROW_SHAPE], kinds(ROW_KINDS)):
+        for shape, (format, layout) in product(filters.layers(ROW_SHAPE), kinds(ROW_KINDS)):
             yield from _over_rows(Task("fc", format, shape, tuple(filters.rows) or ROWS), layout)
     if filters.allow("models") and not filters.shapes:
         for format, layout in kinds(MODEL_KINDS):
