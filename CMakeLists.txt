@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.24)
+project(jax_biasfc LANGUAGES CXX)
+
+option(JAX_BIASFC_PYTHON "Build the Python modules" ON)
+option(JAX_BIASFC_WERROR "Treat warnings as errors" OFF)
+option(JAX_BIASFC_EMULATE_AVX512 "For tests: run the AVX-512 kernels through SIMDe" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_library(bfc_common INTERFACE)
+target_include_directories(bfc_common INTERFACE cpp)
+target_compile_options(bfc_common INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${JAX_BIASFC_WERROR}>:-Werror>>")
+
+add_subdirectory(cpp/cpu)
+
+if(JAX_BIASFC_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  find_package(nanobind CONFIG REQUIRED)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+    OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+  add_library(bfc_ffi STATIC cpp/ffi/arguments.cc)
+  target_include_directories(bfc_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
+  target_link_libraries(bfc_ffi PUBLIC bfc_common)
+
+  nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS cpp/cpu_module.cc)
+  target_link_libraries(_cpu PRIVATE bfc_cpu bfc_ffi)
+  install(TARGETS _cpu LIBRARY DESTINATION jax_biasfc)
+endif()

@@ -1,0 +1,66 @@
+// AArch64 NEON: 32 registers of 16 bytes. It is compiled with and without the dot-product
+// instructions. vector_types.h explains the vocabulary.
+
+#pragma once
+
+#include <arm_neon.h>
+
+#define BFC_VECTOR_BYTES 16
+#include "cpu/isa/vector_types.h"
+
+namespace bfc::cpu::BFC_ISA {
+
+constexpr const char* kName = "neon";
+
+// Four vectors span a panel, or a cache line of float32. 24 sums leave eight registers over.
+constexpr Tile kOuterTile = {6, 4};
+constexpr Tile kDotTile = {6, 4};
+constexpr Tile kIntDotTile = {4, 4};
+constexpr Tile kPanelTile = {4, 4};
+constexpr Tile kIntPanelTile = {4, 4};
+
+BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) {
+  return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) {
+  return F64(vfmaq_f64(float64x2_t(c), float64x2_t(a), float64x2_t(b)));
+}
+
+BFC_INLINE int8x8_t LoadFourBytes(const int8_t* p) {
+  return vreinterpret_s8_u32(vdup_n_u32(LoadBits<uint32_t>(p)));
+}
+
+BFC_INLINE F32 Widen(const BF16* p) { return F32(vshll_n_u16(LoadBits<uint16x4_t>(p), 16)); }
+BFC_INLINE F32 Widen(const F16* p) { return F32(vcvt_f32_f16(LoadBits<float16x4_t>(p))); }
+BFC_INLINE F32 Widen(const int8_t* p) {
+  return F32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(LoadFourBytes(p))))));
+}
+BFC_INLINE Halves ToF16(F32 v) {
+  return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v))));
+}
+
+constexpr int kIntDepth = 4;
+constexpr int kWeightOffset = 0;
+
+BFC_INLINE U32 LoadAlongDepth(const int8_t* p) { return LoadBits<U32>(p); }
+BFC_INLINE U32 LoadAcrossRows(const int8_t* p, int64_t step) {
+  const int8x8_t even = vzip1_s8(LoadFourBytes(p), LoadFourBytes(p + 2 * step));
+  const int8x8_t odd = vzip1_s8(LoadFourBytes(p + step), LoadFourBytes(p + 3 * step));
+  return U32(vzip1q_s8(vcombine_s8(even, even), vcombine_s8(odd, odd)));
+}
+BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) {
+  const int8x16_t a = int8x16_t(w), b = int8x16_t(x);
+#if defined(__ARM_FEATURE_DOTPROD)
+  return U32(vdotq_s32(int32x4_t(sums), a, b));
+#else
+  // Two products of -128 and -128 would overflow int16, so they are added only once widened.
+  const int32x4_t low = vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)));
+  return sums + U32(vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(a, b))));
+#endif
+}
+
+BFC_INLINE U32 ByteMadd(U32 w, U32 x, U32 sums) { return IntMadd(w, x, sums); }
+BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) { return IntMadd(w, x, sums); }
+BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
+
+}  // namespace bfc::cpu::BFC_ISA

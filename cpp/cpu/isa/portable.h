@@ -1,0 +1,82 @@
+// Any CPU: the compiler maps 16-byte vectors to what the target's baseline has, such as SSE2.
+// vector_types.h explains the vocabulary.
+
+#pragma once
+
+#define BFC_VECTOR_BYTES 16
+#include "cpu/isa/vector_types.h"
+
+namespace bfc::cpu::BFC_ISA {
+
+constexpr const char* kName = "portable";
+
+// Sized for 16 registers and no fused multiply-add.
+constexpr Tile kOuterTile = {4, 2};
+constexpr Tile kDotTile = {3, 3};
+constexpr Tile kIntDotTile = {3, 2};
+constexpr Tile kPanelTile = {2, 4};
+constexpr Tile kIntPanelTile = {2, 4};
+
+BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return a * b + c; }
+BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return a * b + c; }
+
+BFC_INLINE U32 LoadHalves(const void* p) {
+  return __builtin_convertvector(LoadBits<Halves>(p), U32);
+}
+
+BFC_INLINE F32 Widen(const BF16* p) { return F32(LoadHalves(p) << 16); }
+BFC_INLINE F32 Widen(const int8_t* p) {
+  return __builtin_convertvector(__builtin_convertvector(LoadBits<Bytes>(p), I32), F32);
+}
+
+// XLA's threads flush subnormal float32 values to zero, so neither conversion goes through one.
+constexpr int32_t kRebias = (127 - 15) << 23;
+
+BFC_INLINE F32 Widen(const F16* p) {
+  const U32 bits = LoadHalves(p);
+  const I32 magnitude = I32(bits & 0x7fff), normal = (magnitude << 13) + kRebias;
+  const I32 subnormal = I32(__builtin_convertvector(magnitude, F32) * 0x1p-24f);
+  const I32 value = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal + kRebias;
+  return F32(U32(value) | (bits & 0x8000) << 16);
+}
+
+BFC_INLINE Halves ToF16(F32 v) {
+  const U32 magnitude = U32(v) & 0x7fffffff;
+  const F32 size = F32(magnitude);
+  const U32 normal = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Floats next to 0.5 are 2^-24 apart, as float16's subnormals are, so the sum does the rounding.
+  const U32 subnormal = U32(size + 0.5f) & 0x7ff;
+  const U32 beyond = size == size ? U32{} + 0x7c00 : U32{} + 0x7e00;
+  const U32 value = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : beyond;
+  return __builtin_convertvector(value | (U32(v) >> 16 & 0x8000), Halves);
+}
+
+// The product of two int8 values fits in int16, where even baseline CPUs can multiply vectors.
+constexpr int kIntDepth = 2;
+constexpr int kWeightOffset = 0;
+using I16 = Vector<int16_t>;
+using U16 = Vector<uint16_t>;
+
+BFC_INLINE U32 LoadAlongDepth(const int8_t* p) {
+  return U32(__builtin_convertvector(LoadBits<Vector<int8_t, 8>>(p), I16));
+}
+BFC_INLINE U32 LoadAcrossRows(const int8_t* p, int64_t step) {
+  const auto row = [](const int8_t* q) {
+    return U32(__builtin_convertvector(LoadBits<Bytes>(q), I32));
+  };
+  return (row(p) & 0xffff) | row(p + step) << 16;
+}
+BFC_INLINE U32 AddPairs(U16 v) { return U32((I32(U32(v) << 16) >> 16) + (I32(v) >> 16)); }
+BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) { return sums + AddPairs(U16(w) * U16(x)); }
+
+// Sums of two neighbouring products, which fit in int16 because x is never -128.
+BFC_INLINE U16 PairProducts(U32 w, U32 x) {
+  const auto low = [](U32 v) { return U16(I16(U16(v) << 8) >> 8); };
+  const auto high = [](U32 v) { return U16(I16(v) >> 8); };
+  return low(w) * low(x) + high(w) * high(x);
+}
+BFC_INLINE U32 ByteMadd(U32 w, U32 x, U32 sums) { return sums + AddPairs(PairProducts(w, x)); }
+BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) { return U32(U16(sums) + PairProducts(w, x)); }
+BFC_INLINE U32 NibbleTotals(U32 sums) { return AddPairs(U16(sums)); }
+
+}  // namespace bfc::cpu::BFC_ISA

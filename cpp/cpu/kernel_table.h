@@ -1,0 +1,73 @@
+// The single-threaded pieces that each instruction set provides. The files beside this one cut a
+// problem into blocks and share them among threads; those in kernels/ compute one block.
+//
+// This header is compiled for several instruction sets, so it holds data and no functions.
+
+#pragma once
+
+#include <cstdint>
+
+#include "problems.h"
+
+namespace bfc::cpu {
+
+// Part of one group's product: some rows and columns, and a range of the depth.
+struct Block {
+  int64_t group, matrix;  // `matrix` is the position in the stack of weights
+  int64_t row, rows;
+  int64_t column, columns;
+  int64_t k, depth;
+};
+
+// A block's running sums: `rows` rows of 4- or 8-byte words, `stride` words apart. Kernels may
+// write past the last column, up to a multiple of `column_step`.
+struct Sums {
+  void* data;
+  int64_t stride;
+};
+
+// The steps of one kind of product. Each is passed the `Product` subtype that it was chosen for.
+// The arithmetic for one result depends on its block's rows and depth, and never on its columns.
+struct ProductKernel {
+  int word_bytes;
+  int column_step;  // blocks start at multiples of this
+  bool wide;        // reads along rows of the weights, and so is best on blocks of many columns
+  // Rewrites the block's part of x in the form that `accumulate` reads.
+  void (*prepare)(const Product&, const Block&, void* x);
+  void (*accumulate)(const Product&, const Block&, const void* x, Sums);
+  void (*add)(const Block&, Sums from, Sums to);
+  // Applies the epilogue and stores the results.
+  void (*finish)(const Product&, const Block&, Sums);
+};
+
+// `prepare` writes at most `word_bytes * (depth + kPreparedPadding)` bytes for each row.
+constexpr int kPreparedPadding = 96;
+
+// The largest x, w or result, in elements, of one product for the `tiny` kernel.
+constexpr int kTinyElements = 1024;
+constexpr int kMaxTinyDepth = 64;
+
+// Channelwise kernels keep up to this many per-element values or sums in L1.
+constexpr int kSpan = 2048;
+
+// Part of a `ChannelSum`: the elements `start + i * stride + j` of a group, for i < rows and
+// j < width, that lie before `end`. `stride` is a multiple of `channels * inner`.
+struct Patch {
+  int64_t group, start, end, stride, rows, width;
+};
+
+struct Kernels {
+  const char* name;
+  // `rows` is the most that a block will have.
+  ProductKernel (*dense)(const DenseProduct&, int64_t rows);
+  ProductKernel (*int8)(const Int8Product&, int64_t rows);
+  ProductKernel (*quantized)(const QuantizedProduct&, int64_t rows);
+  // Whole groups from `begin` to `end`. Either side has one matrix, or one for each group.
+  void (*tiny)(const DenseProduct&, int64_t begin, int64_t end);
+  // The elements from `begin` to `end`.
+  void (*channelwise)(const Channelwise&, int64_t begin, int64_t end);
+  // Writes the sum for each channel that the patch touches into `sums`, indexed by channel.
+  void (*channel_sum)(const ChannelSum&, const Patch&, void* sums);
+};
+
+}  // namespace bfc::cpu

@@ -1,0 +1,157 @@
+// bias_add, axpy and their gradients, in one pass over memory.
+//
+// The per-channel values are spread out in L1 to one for each element. Every layout, however short
+// its runs, then takes the same straight vector loop.
+
+#include "cpu/kernels/activations.h"
+#include "cpu/kernels/entries.h"
+
+namespace bfc::cpu::BFC_ISA {
+namespace {
+
+// Calls `visit(channel, offset, length)` for each run that shares a channel, among `count`
+// elements from `position` on. If inner is 1, a run is instead of consecutive channels.
+template <class Visit>
+BFC_INLINE void ForRuns(const ChannelView& view, int64_t position, int64_t count, Visit visit) {
+  const int64_t channels = view.channels, inner = view.inner;
+  int64_t channel = position / inner % channels;
+  int64_t length = inner == 1 ? channels - channel : inner - position % inner;
+  for (int64_t offset = 0; offset < count;) {
+    visit(channel, offset, Min(length, count - offset));
+    offset += length;
+    length = inner == 1 ? channels : inner;
+    channel = inner == 1 || channel + 1 == channels ? 0 : channel + 1;
+  }
+}
+
+// Writes each element's value. `to` needs room for a vector more, which is left defined.
+template <class T>
+void Spread(const ChannelView& view, const T* values, int64_t position, int64_t count, T* to) {
+  ForRuns(view, position, count, [&](int64_t channel, int64_t offset, int64_t length) {
+    if (view.inner == 1) {
+      __builtin_memcpy(to + offset, values + channel, length * sizeof(T));
+    } else {
+      const Vector<T> value = Splat(values[channel]);
+      for (int64_t i = 0; i < length; i += kLanes<T>) Store(to + offset + i, value);
+    }
+  });
+  Store(to + count, Vector<T>{});
+}
+
+// The reverse: totals each channel's elements. `from` is readable for a vector more.
+template <class T>
+void Gather(const ChannelView& view, const T* from, int64_t position, int64_t count, T* sums) {
+  ForRuns(view, position, count, [&](int64_t channel, int64_t offset, int64_t length) {
+    if (view.inner == 1) {
+      __builtin_memcpy(sums + channel, from + offset, length * sizeof(T));
+      return;
+    }
+    // Several sums hide the latency of the additions.
+    constexpr int kWays = 4;
+    Vector<T> total[kWays] = {};
+    int64_t i = 0;
+    for (; i + kWays * kLanes<T> <= length; i += kWays * kLanes<T>) {
+      BFC_UNROLL for (int j = 0; j < kWays; ++j) total[j] +=
+          Load<T>(from + offset + i + j * kLanes<T>);
+    }
+    for (; i < length; i += kLanes<T>)
+      total[0] += KeepFirst<T>(Load<T>(from + offset + i), length - i);
+    sums[channel] = SumLanes((total[0] + total[1]) + (total[2] + total[3]));
+  });
+}
+
+template <class T, class In, class Out>
+void Map(const Channelwise& p, int64_t begin, int64_t end) {
+  const In* x = static_cast<const In*>(p.x.data);
+  const In* y = static_cast<const In*>(p.y.data);
+  const int64_t period = p.channels * p.inner, group_size = p.outer * period;
+  // If whole periods fit in a span, every span of a group has the same values.
+  const bool repeats = period <= kSpan;
+  const int64_t span = repeats ? kSpan / period * period : kSpan;
+  alignas(kCacheLine) T values[kSpan + kLanes<T>];
+  while (begin < end) {
+    const int64_t group = begin / group_size, stop = Min(end, (group + 1) * group_size);
+    for (int64_t i = begin; i < stop; i += span) {
+      const int64_t count = Min(span, stop - i);
+      if (i == begin || !repeats) {
+        Spread(p, static_cast<const T*>(p.values) + group * p.channels, i, count, values);
+      }
+      Apply(x + i, y ? y + i : y, values, p.activation, count, static_cast<Out*>(p.out.data) + i);
+    }
+    begin = stop;
+  }
+}
+
+template <class T, class G, class X>
+void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
+  alignas(kCacheLine) T totals[kSpan + kLanes<T>], scale[kSpan + kLanes<T>];
+  __builtin_memset(totals, 0, (patch.width + kLanes<T>)*sizeof(T));
+  if (p.dx) {
+    Spread(p, static_cast<const T*>(p.scale) + patch.group * p.channels, patch.start, patch.width,
+           scale);
+  }
+  for (int64_t row = 0; row < patch.rows; ++row) {
+    const int64_t start = patch.start + row * patch.stride,
+                  count = Min(patch.width, patch.end - start);
+    const int64_t at = patch.group * patch.end + start;
+    const G* g = static_cast<const G*>(p.g.data) + at;
+    // The next row may lie on another page, where the hardware would not look.
+    const uintptr_t next_row = patch.stride * sizeof(G);
+    if (!p.x.data) {
+      ForVectors<T>(count, [&, g, next_row](int64_t i, auto lanes) {
+        Prefetch(Address(g + i) + next_row);
+        Store(totals + i, Load<T>(totals + i) + lanes.template Get<T>(g + i));
+      });
+      continue;
+    }
+    const X* x = static_cast<const X*>(p.x.data) + at;
+    X* dx = p.dx ? static_cast<X*>(p.dx) + at : nullptr;
+    ForVectors<T>(count, [&, g, x, dx](int64_t i, auto lanes) {
+      const Vector<T> value = lanes.template Get<T>(g + i);
+      Store(totals + i, Madd(value, lanes.template Get<T>(x + i), Load<T>(totals + i)));
+      if (dx) lanes.Put(dx + i, value * Load<T>(scale + i));
+    });
+  }
+  // A span of several periods is folded in half until one is left, which keeps the sum accurate.
+  const int64_t period = p.channels * p.inner;
+  for (int64_t copies = patch.width / period; copies > 1; copies = CeilDiv(copies, 2)) {
+    const T* upper = totals + CeilDiv(copies, 2) * period;
+    for (int64_t i = 0; i < copies / 2 * period; ++i) totals[i] += upper[i];
+  }
+  Gather(p, totals, patch.start, Min(patch.width, period), sums);
+}
+
+// Calls `use` with a value each of the arithmetic type, of `narrow`, and of `other`, which is
+// one of those two.
+template <class Use>
+void WithTypes(Type narrow, Type other, Use use) {
+  const auto half = [&](auto tag) {
+    other == narrow ? use(float{}, tag, tag) : use(float{}, tag, float{});
+  };
+  switch (narrow) {
+    case Type::kBF16:
+      return half(BF16{});
+    case Type::kF16:
+      return half(F16{});
+    case Type::kF64:
+      return use(double{}, double{}, double{});
+    default:
+      return use(float{}, float{}, float{});
+  }
+}
+
+}  // namespace
+
+void MapChannels(const Channelwise& p, int64_t begin, int64_t end) {
+  WithTypes(p.x.type, p.out.type, [&](auto t, auto in, auto out) {
+    Map<decltype(t), decltype(in), decltype(out)>(p, begin, end);
+  });
+}
+
+void SumChannels(const ChannelSum& p, const Patch& patch, void* sums) {
+  WithTypes(p.x.data ? p.x.type : p.g.type, p.g.type, [&](auto t, auto x, auto g) {
+    Sum<decltype(t), decltype(g), decltype(x)>(p, patch, static_cast<decltype(t)*>(sums));
+  });
+}
+
+}  // namespace bfc::cpu::BFC_ISA

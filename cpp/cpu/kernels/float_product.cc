@@ -1,0 +1,26 @@
+// Products of floats with float or int8 weights.
+
+#include "cpu/kernels/dense_kernels.h"
+#include "cpu/kernels/entries.h"
+
+namespace bfc::cpu::BFC_ISA {
+namespace {
+
+template <class T>
+ProductKernel Choose(const Product& p, int64_t rows) {
+  ProductKernel kernel;
+  WithElements<T>(p.w, [&](auto* w) {
+    kernel = DenseKernel<FloatKind<T>, std::decay_t<decltype(*w)>>(p, rows);
+  });
+  kernel.prepare = PrepareFloats<T>;
+  kernel.finish = FinishFloats<T>;
+  return kernel;
+}
+
+}  // namespace
+
+ProductKernel ChooseDense(const DenseProduct& p, int64_t rows) {
+  return p.out.type == Type::kF64 ? Choose<double>(p, rows) : Choose<float>(p, rows);
+}
+
+}  // namespace bfc::cpu::BFC_ISA

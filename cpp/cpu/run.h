@@ -1,0 +1,23 @@
+// The CPU back end: solves a problem with one instruction set's kernels, on a pool's threads.
+// Results do not depend on the number of threads. Throws std::bad_alloc, and nothing else.
+
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernel_table.h"
+#include "cpu/threads.h"
+#include "problems.h"
+
+namespace bfc::cpu {
+
+// The instruction sets that are built in and that this CPU can run, from slowest to fastest.
+std::vector<const Kernels*> SupportedKernels();
+
+void Run(const DenseProduct&, const Kernels&, Pool&);
+void Run(const Int8Product&, const Kernels&, Pool&);
+void Run(const QuantizedProduct&, const Kernels&, Pool&);
+void Run(const Channelwise&, const Kernels&, Pool&);
+void Run(const ChannelSum&, const Kernels&, Pool&);
+
+}  // namespace bfc::cpu

@@ -1,0 +1,230 @@
+// Cuts a product into blocks and shares them among threads, for every weight format.
+
+#include <atomic>
+#include <cstring>
+#include <new>
+
+#include "cpu/arithmetic.h"
+#include "cpu/memory.h"
+#include "cpu/run.h"
+
+namespace bfc::cpu {
+namespace {
+
+// A block's sums and the part of x in use stay in a 512 KB L2 cache.
+constexpr int64_t kMaxRows = 192;
+constexpr int64_t kMaxSums = 48 << 10;
+// Bounds the prepared x at a few megabytes, and the length of any one running sum.
+constexpr int64_t kMaxPrepared = 1 << 20;
+constexpr int64_t kMaxDepth = 16 << 10;
+// A wide kernel reads this many columns in a row if it can: a page or more, which prefetches well.
+constexpr int64_t kWideColumns = 4096;
+// The depth is split until there are about this many blocks to share.
+constexpr int64_t kEnoughBlocks = 8;
+
+// All that decides the order of the additions. It depends on the shapes alone, so that results do
+// not change with the number of threads.
+struct Split {
+  int64_t rows;         // in a block
+  int64_t slices;       // parts of the depth that are summed apart, and added in order at the end
+  int64_t slice_depth;  // a multiple of 64, like `depth`, which suits every kernel
+  int64_t depth;        // in a block
+};
+
+int64_t BlockRows(const Product& p) {
+  const int64_t blocks = CeilDiv(p.rows, kMaxRows);
+  return blocks == 1 ? p.rows : RoundUp(CeilDiv(p.rows, blocks), 12);  // whole register tiles
+}
+
+Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_bytes) {
+  const int64_t rows = BlockRows(p);
+  const int64_t blocks = p.groups * CeilDiv(p.rows, rows) *
+                         CeilDiv(p.columns, kernel.wide ? kWideColumns : kernel.column_step);
+  // A slice is worth a thread's while, and its sums take at most 1/64 of its weights' bytes.
+  const int64_t shallowest =
+      Max(64 * rows * kernel.word_bytes, (64 << 10) / p.columns) / weight_bytes;
+  const int64_t wanted =
+      blocks < kEnoughBlocks ? Max(kEnoughBlocks / blocks, Min(p.depth / kMaxDepth, 64)) : 1;
+  const int64_t slices = Clamp(p.depth / shallowest, 1, wanted);
+  const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), 64);
+  const int64_t passes = CeilDiv(slice_depth, Min(kMaxDepth, kMaxPrepared / rows));
+  return {rows, Max(CeilDiv(p.depth, slice_depth), 1), slice_depth,
+          RoundUp(CeilDiv(slice_depth, passes), 64)};
+}
+
+class ProductJob {
+ public:
+  ProductJob(const Product& p, const ProductKernel& kernel, double weight_bytes, int threads)
+      : p_(p), kernel_(kernel), split_(SplitFor(p, kernel, weight_bytes)) {
+    row_blocks_ = CeilDiv(p.rows, split_.rows);
+    max_columns_ =
+        Min(kWideColumns, kMaxSums / split_.rows / kernel.column_step * kernel.column_step);
+    // A task is as narrow as the kernel allows, and a thread joins up the neighbours that it
+    // claims. A wide kernel instead gets the widest tasks that keep all threads busy.
+    task_columns_ = kernel.column_step;
+    if (kernel.wide) {
+      const int64_t others = p.groups * row_blocks_ * split_.slices;
+      int64_t parts = CeilDiv(p.columns, max_columns_);
+      while (others * parts < 4 * threads && others * parts % threads) ++parts;
+      task_columns_ = RoundUp(CeilDiv(p.columns, parts), kernel.column_step);
+    }
+    max_columns_ = RoundUp(Min(max_columns_, p.columns), task_columns_);
+    column_tasks_ = CeilDiv(p.columns, task_columns_);
+    // The padding keeps rows of sums in different cache sets.
+    stride_ = (split_.slices > 1 ? column_tasks_ * task_columns_ : max_columns_) + 16;
+    if (split_.slices > 1) ReserveSlices();
+  }
+
+  int64_t tasks() const { return p_.groups * row_blocks_ * split_.slices * column_tasks_; }
+
+  void Run(int64_t task, int64_t end) const {
+    while (task < end) {
+      const int64_t first = task % column_tasks_;
+      const int64_t count =
+          Min(Min(end - task, column_tasks_ - first), max_columns_ / task_columns_);
+      RunColumns(task / column_tasks_, first, count);
+      task += count;
+    }
+  }
+
+ private:
+  // What a thread last prepared. Its next block usually needs the same part of x.
+  struct Prepared {
+    uint64_t job = 0;
+    int64_t x_group = 0, row = 0, k = 0;
+  };
+
+  int64_t SumsBytes() const { return RoundUp(split_.rows * stride_ * kernel_.word_bytes, 64); }
+
+  void ReserveSlices() {
+    thread_local Scratch scratch;
+    const int64_t blocks = p_.groups * row_blocks_, counters = blocks * column_tasks_;
+    const int64_t bytes = blocks * split_.slices * SumsBytes();
+    slices_ = scratch.Reserve(bytes + counters * sizeof(*finished_));
+    finished_ = reinterpret_cast<std::atomic<int32_t>*>(slices_ + bytes);
+    for (int64_t i = 0; i < counters; ++i) new (finished_ + i) std::atomic<int32_t>(0);
+  }
+
+  Sums SliceSums(int64_t strip, int64_t column) const {
+    return {slices_ + strip * SumsBytes() + column * kernel_.word_bytes, stride_};
+  }
+
+  // A strip is one slice of one block of rows of one group.
+  void RunColumns(int64_t strip, int64_t first, int64_t count) const {
+    const int64_t slice = strip % split_.slices, row_block = strip / split_.slices;
+    Block block;
+    block.group = block.matrix = row_block / row_blocks_;
+    if (p_.index) {
+      const int64_t index = p_.index[block.group];
+      block.matrix = Clamp(index < 0 ? index + p_.stack : index, 0, p_.stack - 1);
+    }
+    block.row = row_block % row_blocks_ * split_.rows;
+    block.rows = Min(split_.rows, p_.rows - block.row);
+    block.column = first * task_columns_;
+    block.columns = Min(count * task_columns_, p_.columns - block.column);
+
+    thread_local Scratch scratch;
+    thread_local Prepared prepared;
+    const int64_t x_bytes =
+        RoundUp(split_.rows * (split_.depth + kPreparedPadding) * kernel_.word_bytes, 64);
+    char* x = scratch.Reserve(x_bytes + (slices_ ? 0 : SumsBytes()));
+    const Sums sums = slices_ ? SliceSums(strip, block.column) : Sums{x + x_bytes, stride_};
+    for (int64_t row = 0; row < block.rows; ++row) {
+      std::memset(static_cast<char*>(sums.data) + row * stride_ * kernel_.word_bytes, 0,
+                  count * task_columns_ * kernel_.word_bytes);
+    }
+
+    const int64_t k_end = Min((slice + 1) * split_.slice_depth, p_.depth);
+    for (block.k = slice * split_.slice_depth; block.k < k_end; block.k += split_.depth) {
+      block.depth = Min(split_.depth, k_end - block.k);
+      const int64_t x_group = block.group % p_.x_groups;
+      if (prepared.job != id_ || prepared.x_group != x_group || prepared.row != block.row ||
+          prepared.k != block.k) {
+        kernel_.prepare(p_, block, x);
+        prepared = {id_, x_group, block.row, block.k};
+      }
+      kernel_.accumulate(p_, block, x, sums);
+    }
+    if (!slices_) return kernel_.finish(p_, block, sums);
+    for (int64_t task = first; task < first + count; ++task) FinishIfLast(block, row_block, task);
+  }
+
+  // Whichever thread ends a task's last slice adds them all up, in a fixed order.
+  void FinishIfLast(Block block, int64_t row_block, int64_t task) const {
+    if (++finished_[row_block * column_tasks_ + task] < split_.slices) return;
+    block.column = task * task_columns_;
+    block.columns = Min(task_columns_, p_.columns - block.column);
+    const Sums total = SliceSums(row_block * split_.slices, block.column);
+    for (int64_t slice = 1; slice < split_.slices; ++slice) {
+      kernel_.add(block, SliceSums(row_block * split_.slices + slice, block.column), total);
+    }
+    kernel_.finish(p_, block, total);
+  }
+
+  static inline std::atomic<uint64_t> jobs_{0};
+
+  const Product& p_;
+  const ProductKernel kernel_;
+  const Split split_;
+  const uint64_t id_ = ++jobs_;
+  int64_t row_blocks_, max_columns_, task_columns_, column_tasks_, stride_;
+  char* slices_ = nullptr;
+  std::atomic<int32_t>* finished_ = nullptr;
+};
+
+// Readies the result, and returns how many threads to use: none if there is nothing to compute.
+int Start(const Product& p, double weight_bytes, const Pool& pool) {
+  if (p.groups == 0 || p.rows == 0 || p.columns == 0) return 0;
+  const int64_t results = p.groups * p.rows * p.columns;
+  PrepareOutput(p.out.data, results * ElementBytes(p.out.type));
+  // One core reads about 20 bytes, or does about 40 multiply-adds, in a nanosecond.
+  const double weights = static_cast<double>(p.groups) * p.depth * p.columns;
+  return ThreadsFor(pool, weights * (weight_bytes / 20 + p.rows / 40.0) + results / 4.0);
+}
+
+template <class Problem>
+void RunBlocks(const Problem& p, ProductKernel (*choose)(const Problem&, int64_t),
+               double weight_bytes, Pool& pool) {
+  const int threads = Start(p, weight_bytes, pool);
+  if (threads == 0) return;
+  const ProductJob job(p, choose(p, BlockRows(p)), weight_bytes, threads);
+  ParallelFor(pool, threads, job.tasks(),
+              [&job](int64_t begin, int64_t end) { job.Run(begin, end); });
+}
+
+bool IsTiny(const DenseProduct& p) {
+  const bool plain = !p.index && (p.x_groups == 1 || p.x_groups == p.groups);
+  if (!plain || p.groups < 2 || p.depth == 0) return false;
+  if (Max(p.rows, p.columns) > kTinyElements || p.depth > kMaxTinyDepth) return false;
+  return Max(p.rows, p.columns) * p.depth <= kTinyElements && p.rows * p.columns <= kTinyElements &&
+         p.rows * p.depth * p.columns <= 4 * kTinyElements;
+}
+
+}  // namespace
+
+void Run(const DenseProduct& problem, const Kernels& kernels, Pool& pool) {
+  DenseProduct p = problem;
+  if (p.groups == 1 && !p.index && Max(p.depth, p.columns) <= 8) {
+    // Many rows times one tiny matrix are many tiny products that share it.
+    p.groups = p.x_groups = p.rows;
+    p.rows = 1;
+  }
+  const int weight_bytes = ElementBytes(p.w.type);
+  if (!IsTiny(p)) return RunBlocks(problem, kernels.dense, weight_bytes, pool);
+  if (const int threads = Start(p, weight_bytes, pool)) {
+    const int64_t step = CeilDiv(8 * kTinyElements, p.depth * p.columns);
+    ParallelFor(pool, threads, CeilDiv(p.groups, step), [&](int64_t begin, int64_t end) {
+      kernels.tiny(p, begin * step, Min(end * step, p.groups));
+    });
+  }
+}
+
+void Run(const Int8Product& p, const Kernels& kernels, Pool& pool) {
+  RunBlocks(p, kernels.int8, 1, pool);
+}
+
+void Run(const QuantizedProduct& p, const Kernels& kernels, Pool& pool) {
+  RunBlocks(p, kernels.quantized, p.bits / 8.0, pool);
+}
+
+}  // namespace bfc::cpu

@@ -1,0 +1,28 @@
+// Shares numbered tasks between the calling thread and a pool that belongs to someone else.
+
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace bfc::cpu {
+
+class Pool {
+ public:
+  virtual int size() const = 0;  // how many threads may work on one call, the caller included
+  virtual void Schedule(std::function<void()> task) = 0;
+
+ protected:
+  ~Pool() = default;
+};
+
+// Calls `run(begin, end)` on ranges that cover [0, tasks), on up to `threads` threads. The caller
+// claims ranges too, and waits only for those that another thread has started, so a busy pool
+// cannot deadlock it. If a range throws std::bad_alloc, so does this, once all have ended.
+void ParallelFor(Pool& pool, int threads, int64_t tasks,
+                 const std::function<void(int64_t, int64_t)>& run);
+
+// How many threads pay off for work that takes one thread about this long.
+int ThreadsFor(const Pool& pool, double nanoseconds);
+
+}  // namespace bfc::cpu

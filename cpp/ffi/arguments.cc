@@ -1,0 +1,228 @@
+#include "ffi/arguments.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+namespace bfc::ffi {
+namespace {
+
+using Shape = std::initializer_list<int64_t>;
+using Types = std::initializer_list<Type>;
+using xla::ffi::DataType;
+
+constexpr int64_t kAnySize = -1;
+constexpr int64_t kMaxInt8Depth = (1 << 17) - 1;  // more products of -128 and -128 overflow int32
+
+const Types kFloats = {Type::kF32, Type::kF64, Type::kBF16, Type::kF16};
+const Types kFloatsUpTo32 = {Type::kF32, Type::kBF16, Type::kF16};
+
+// In the order of `Type`.
+constexpr struct {
+  DataType xla;
+  const char* name;
+} kTypes[] = {{DataType::F32, "f32"}, {DataType::F64, "f64"}, {DataType::BF16, "bf16"},
+              {DataType::F16, "f16"}, {DataType::S8, "s8"},   {DataType::S32, "s32"}};
+
+void Require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+template <class Sizes>
+std::string Describe(const Sizes& shape) {
+  std::string text;
+  for (int64_t size : shape) {
+    text += (text.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
+  }
+  return "[" + text + "]";
+}
+
+Input Check(const char* name, Buffer buffer, Types types, Shape shape) {
+  const auto got = buffer.dimensions();
+  const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
+  if (!std::equal(shape.begin(), shape.end(), got.begin(), got.end(), fits)) {
+    throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) +
+                                "; got " + Describe(got));
+  }
+  for (Type type : types) {
+    if (kTypes[static_cast<int>(type)].xla == buffer.element_type()) {
+      return {buffer.untyped_data(), type};
+    }
+  }
+  std::string message = std::string(name) + " must have one of the types";
+  for (Type type : types) (message += " ") += kTypes[static_cast<int>(type)].name;
+  throw std::invalid_argument(message);
+}
+
+bool IsAbsent(Buffer buffer) {
+  return buffer.dimensions().size() == 1 && buffer.dimensions()[0] == 0;
+}
+
+Input CheckOptional(const char* name, Buffer buffer, Types types, Shape shape) {
+  return IsAbsent(buffer) ? Input{} : Check(name, buffer, types, shape);
+}
+
+Output CheckResult(const char* name, Result result, Types types, Shape shape) {
+  return {result->untyped_data(), Check(name, *result, types, shape).type};
+}
+
+Activation CheckActivation(int32_t code, Activation last = Activation::kSilu) {
+  Require(code >= 0 && code <= static_cast<int32_t>(last), "this activation is not supported");
+  return static_cast<Activation>(code);
+}
+
+int64_t CeilDiv(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+
+Type Wide(Type type) { return type == Type::kF64 ? Type::kF64 : Type::kF32; }
+
+// The sizes come from the result and from x. Everything else must agree with them.
+void CheckOutAndX(Product& p, Result out, Types out_types, Buffer x, Types x_types) {
+  p.out = CheckResult("the result", out, out_types, {kAnySize, kAnySize, kAnySize});
+  p.groups = out->dimensions()[0];
+  p.rows = out->dimensions()[1];
+  p.columns = out->dimensions()[2];
+  p.x = Check("x", x, x_types, {kAnySize, p.rows, kAnySize});
+  p.x_groups = x.dimensions()[0];
+  p.depth = x.dimensions()[2];
+  Require(p.groups == 0 || (p.x_groups > 0 && p.groups % p.x_groups == 0),
+          "the groups of x must divide those of the result");
+}
+
+void CheckStack(Product& p, Buffer w, Buffer index) {
+  p.stack = w.dimensions()[0];
+  p.index =
+      static_cast<const int32_t*>(CheckOptional("index", index, {Type::kI32}, {p.groups}).data);
+  Require(p.groups == 0 || (p.index ? p.stack > 0 : p.stack == p.groups),
+          "w must hold a matrix for each group, or at least one if there is an index");
+}
+
+void CheckMatrices(Product& p, Buffer w, Types types, bool transpose_w, Buffer index) {
+  p.transpose_w = transpose_w;
+  p.w = transpose_w ? Check("w", w, types, {kAnySize, p.columns, p.depth})
+                    : Check("w", w, types, {kAnySize, p.depth, p.columns});
+  CheckStack(p, w, index);
+}
+
+Input CheckView(ChannelView& view, const char* name, Buffer buffer) {
+  const Input input = Check(name, buffer, kFloats, {kAnySize, kAnySize, kAnySize, kAnySize});
+  const auto shape = buffer.dimensions();
+  view = {shape[0], shape[1], shape[2], shape[3]};
+  return input;
+}
+
+Input CheckFull(const ChannelView& v, const char* name, Buffer buffer, Types types) {
+  return Check(name, buffer, types, {v.groups, v.outer, v.channels, v.inner});
+}
+
+const void* CheckPerChannel(const ChannelView& v, const char* name, Buffer buffer, Type full) {
+  return Check(name, buffer, {Wide(full)}, {v.groups, v.channels}).data;
+}
+
+Channelwise CheckMap(Buffer x, const char* name, Buffer values, Result out, int32_t activation) {
+  Channelwise p;
+  p.x = CheckView(p, "x", x);
+  p.values = CheckPerChannel(p, name, values, p.x.type);
+  p.out = {out->untyped_data(), CheckFull(p, "the result", *out, {p.x.type, Wide(p.x.type)}).type};
+  p.activation = CheckActivation(activation);
+  return p;
+}
+
+}  // namespace
+
+DenseProduct CheckDense(Buffer x, Buffer w, Buffer index, Buffer bias, Result out, bool transpose_w,
+                        int32_t activation) {
+  DenseProduct p;
+  CheckOutAndX(p, out, kFloats, x, kFloats);
+  CheckMatrices(p, w, {Type::kF32, Type::kF64, Type::kBF16, Type::kF16, Type::kI8}, transpose_w,
+                index);
+  p.bias = CheckOptional("b", bias, kFloats, {p.columns});
+  for (Type type : {p.x.type, p.w.type, p.bias.type}) {
+    Require(type != Type::kF64 || p.out.type == Type::kF64, "f64 operands need an f64 result");
+  }
+  p.activation = CheckActivation(activation);
+  return p;
+}
+
+Int8Product CheckInt8(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scale, Result out,
+                      bool transpose_w, int32_t activation, int32_t rounding) {
+  Int8Product p;
+  CheckOutAndX(p, out, {Type::kI32, Type::kI8, Type::kF32, Type::kBF16, Type::kF16}, x,
+               {Type::kI8});
+  CheckMatrices(p, w, {Type::kI8}, transpose_w, index);
+  Require(p.depth <= kMaxInt8Depth, "K must be at most 131071, or int32 could overflow");
+  if (p.out.type == Type::kI32) {
+    Require(IsAbsent(scale), "an s32 result takes no scale");
+    p.bias = CheckOptional("b", bias, {Type::kI32}, {p.columns});
+  } else {
+    p.scale = static_cast<const float*>(Check("scale", scale, {Type::kF32}, {p.columns}).data);
+    p.bias = CheckOptional("b", bias, {Type::kI32, Type::kF32}, {p.columns});
+  }
+  const bool integer = p.out.type == Type::kI32 || p.out.type == Type::kI8;
+  p.activation = CheckActivation(activation, integer ? Activation::kRelu : Activation::kRelu6);
+  Require(rounding >= 0 && rounding <= static_cast<int32_t>(Rounding::kHalfAway),
+          "this rounding is not supported");
+  p.rounding = static_cast<Rounding>(rounding);
+  return p;
+}
+
+QuantizedProduct CheckQuantized(Buffer x, Buffer codes, Buffer scale, Buffer zero_point,
+                                Buffer index, Buffer bias, Result out, int32_t bits,
+                                int64_t group_size, bool sum_over_n, bool quantize_x,
+                                int32_t activation) {
+  Require(bits == 8 || bits == 4, "bits must be 8 or 4");
+  Require(group_size >= 0 && group_size % kBlock == 0, "group_size must be a multiple of 32");
+  Require(!(sum_over_n && quantize_x), "quantize_x applies only to the sum over K");
+  QuantizedProduct p;
+  CheckOutAndX(p, out, kFloatsUpTo32, x, kFloatsUpTo32);
+  p.transpose_w = !sum_over_n;
+  p.quantize_x = quantize_x;
+  p.bits = bits;
+  const int64_t k = sum_over_n ? p.columns : p.depth, blocks = CeilDiv(k, kBlock);
+  p.panels = CeilDiv(sum_over_n ? p.depth : p.columns, kPanel);
+  p.words = blocks * bits;
+  p.scale_groups = group_size ? CeilDiv(k, group_size) : 1;
+  p.group_size = group_size ? group_size : (blocks + 1) * kBlock;
+  p.w = Check("the codes", codes, {Type::kI32}, {kAnySize, p.panels, p.words, kPanel});
+  CheckStack(p, codes, index);
+  const Shape groups = {p.stack, p.panels, p.scale_groups, kPanel};
+  p.scale = static_cast<const float*>(Check("scale", scale, {Type::kF32}, groups).data);
+  p.zero_point =
+      static_cast<const int8_t*>(CheckOptional("zero_point", zero_point, {Type::kI8}, groups).data);
+  p.bias = CheckOptional("b", bias, kFloatsUpTo32, {p.columns});
+  p.activation = CheckActivation(activation);
+  return p;
+}
+
+Channelwise CheckBiasAdd(Buffer x, Buffer bias, Result out, int32_t activation) {
+  return CheckMap(x, "b", bias, out, activation);
+}
+
+Channelwise CheckAxpy(Buffer x, Buffer y, Buffer scale, Result out, int32_t activation) {
+  Channelwise p = CheckMap(x, "scale", scale, out, activation);
+  p.y = CheckFull(p, "y", y, {p.x.type});
+  return p;
+}
+
+ChannelSum CheckBiasGrad(Buffer g, Result sums) {
+  ChannelSum p;
+  p.g = CheckView(p, "g", g);
+  CheckPerChannel(p, "the sums", *sums, p.g.type);
+  p.sums = sums->untyped_data();
+  return p;
+}
+
+ChannelSum CheckAxpyGrad(Buffer g, Buffer x, Buffer scale, Result sums, Result dx) {
+  ChannelSum p = CheckBiasGrad(g, sums);
+  p.x = CheckFull(p, "x", x, kFloats);
+  CheckFull(p, "g", g, {p.x.type, Wide(p.x.type)});
+  Require(IsAbsent(scale) == IsAbsent(*dx), "scale and dx come together");
+  if (!IsAbsent(scale)) {
+    p.scale = CheckPerChannel(p, "scale", scale, p.x.type);
+    CheckFull(p, "dx", *dx, {p.x.type});
+    p.dx = dx->untyped_data();
+  }
+  return p;
+}
+
+}  // namespace bfc::ffi

@@ -1,0 +1,37 @@
+// Checks XLA's buffers and turns them into the problems that kernels solve. Every back end uses
+// these. Each function throws std::invalid_argument, naming the operand, if it cannot.
+//
+// An optional operand that is absent arrives as an empty vector.
+
+#pragma once
+
+#include <cstdint>
+
+#include "problems.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace bfc::ffi {
+
+using Buffer = xla::ffi::AnyBuffer;
+using Result = xla::ffi::Result<Buffer>;
+
+DenseProduct CheckDense(Buffer x, Buffer w, Buffer index, Buffer bias, Result out, bool transpose_w,
+                        int32_t activation);
+
+Int8Product CheckInt8(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scale, Result out,
+                      bool transpose_w, int32_t activation, int32_t rounding);
+
+QuantizedProduct CheckQuantized(Buffer x, Buffer codes, Buffer scale, Buffer zero_point,
+                                Buffer index, Buffer bias, Result out, int32_t bits,
+                                int64_t group_size, bool sum_over_n, bool quantize_x,
+                                int32_t activation);
+
+Channelwise CheckBiasAdd(Buffer x, Buffer bias, Result out, int32_t activation);
+
+Channelwise CheckAxpy(Buffer x, Buffer y, Buffer scale, Result out, int32_t activation);
+
+ChannelSum CheckBiasGrad(Buffer g, Result sums);
+
+ChannelSum CheckAxpyGrad(Buffer g, Buffer x, Buffer scale, Result sums, Result dx);
+
+}  // namespace bfc::ffi

@@ -1,0 +1,94 @@
+// What a kernel is asked to do: plain pointers and sizes, the same for every back end.
+// All arrays are dense and row-major. The handlers in ffi/ have checked them.
+//
+// This header is compiled for several instruction sets, so it holds data and no functions.
+
+#pragma once
+
+#include <cstdint>
+
+namespace bfc {
+
+enum class Type { kF32, kF64, kBF16, kF16, kI8, kI32 };
+
+// Exported programs hold these codes.
+enum class Activation : int32_t { kNone, kRelu, kRelu6, kGelu, kSilu };
+enum class Rounding : int32_t { kHalfEven, kTowardZero, kHalfAway };
+
+// The packed layout of quantized weights; see docs/formats.md.
+constexpr int kPanel = 16;  // columns stored side by side
+constexpr int kBlock = 32;  // K is padded to a multiple of this, and every group is one
+
+struct Input {
+  const void* data = nullptr;  // null for an optional operand that is absent
+  Type type = Type::kF32;
+};
+
+struct Output {
+  void* data = nullptr;
+  Type type = Type::kF32;
+};
+
+// For each group g: out[g] = activation(x[g % x_groups] . w[index ? index[g] : g] + bias).
+// An index follows jax.numpy: a negative one has `stack` added, and then it is clamped.
+// Sums are kept in float64 if the result is float64, and otherwise in float32.
+struct Product {
+  int64_t groups = 1, rows = 0, depth = 0, columns = 0;
+  int64_t x_groups = 1, stack = 1;
+  Input x;  // [x_groups, rows, depth]
+  Input w;  // [stack, depth, columns], or [stack, columns, depth] if transpose_w
+  bool transpose_w = false;
+  const int32_t* index = nullptr;  // [groups]
+  Input bias;                      // [columns]
+  Activation activation = Activation::kNone;
+  Output out;  // [groups, rows, columns]
+};
+
+// x and bias have any float type, and w any float type or int8. None is float64 unless out is.
+struct DenseProduct : Product {};
+
+// x and w are int8, and the sums int32. Without a scale the result is int32; with one it is int8,
+// float32, bfloat16 or float16. The bias is int32, or float32 if there is a scale. The activation
+// is none, relu or (for a float result) relu6.
+struct Int8Product : Product {
+  const float* scale = nullptr;  // [columns]
+  Rounding rounding = Rounding::kHalfEven;
+};
+
+// w holds codes, int32 [stack, panels, words, kPanel], of a matrix with N outputs and K inputs.
+// Forward, depth is K and columns is N, and transpose_w is set. For the gradient of x, depth is N
+// and columns is K. x, bias and out are float32, bfloat16 or float16.
+struct QuantizedProduct : Product {
+  int bits = 8;
+  int64_t panels = 0, words = 0, scale_groups = 0;
+  int64_t group_size = kBlock;         // at least the padded K if there is one group
+  const float* scale = nullptr;        // [stack, panels, scale_groups, kPanel]
+  const int8_t* zero_point = nullptr;  // shaped like scale, or null
+  bool quantize_x = false;             // round x to int8 in blocks first; forward only
+};
+
+// The full-sized arrays of a channelwise op are [groups, outer, channels, inner], and the
+// per-channel ones are [groups, channels] in the wide type: float64 if x or g is, else float32.
+struct ChannelView {
+  int64_t groups = 1, outer = 1, channels = 1, inner = 1;
+};
+
+// out = activation(x + values), or with y, activation(values * x + y).
+// y has x's type. out has x's type or the wide type, and may be x itself.
+struct Channelwise : ChannelView {
+  Input x, y;
+  const void* values = nullptr;
+  Activation activation = Activation::kNone;
+  Output out;
+};
+
+// sums = the sum of g, or of g * x, over outer and inner. With a scale, also dx = g * scale.
+// dx has x's type. g has x's type or the wide type.
+struct ChannelSum : ChannelView {
+  Input g, x;
+  const void* scale = nullptr;
+  void* sums = nullptr;
+  void* dx = nullptr;
+};
+
+}  // namespace bfc
