@@ -1,0 +1,1 @@
+"""Checks and normalizes arguments, the same way for the ops and for their references."""

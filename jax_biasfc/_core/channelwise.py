@@ -1,0 +1,185 @@
+"""The ops that apply, or sum to, one value for each channel."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_biasfc._core import axes, dtypes, ffi, formulas
+from jax_biasfc._core.dtypes import DType
+from jax_biasfc._core.op import Op, Operands
+from jax_biasfc._core.policy import ChannelWork
+
+
+def _view(letters: str, channel_letters: str, sizes: axes.Sizes) -> list[str]:
+    """Cuts `letters` into the kernels' `[groups, outer, channels, inner]`.
+
+    The per-channel operand has the axes of `channels`, and none of `outer` or `inner`. It is
+    repeated along any that it lacks of `groups`, so every pattern fits.
+    """
+    runs = []
+    for has in (False, True, False):
+        start = len(letters)
+        while start and (
+            (letters[start - 1] in channel_letters) == has or sizes[letters[start - 1]] == 1
+        ):
+            start -= 1
+        letters, run = letters[:start], letters[start:]
+        runs.append(run)
+    return [letters, *reversed(runs)]
+
+
+def _per_channel(array: Array, letters: str, view: list[str], sizes: axes.Sizes) -> Array:
+    """A per-channel operand as `[groups, channels]`."""
+    groups, outer, channels, inner = view
+    size_one = axes.only(outer + inner, letters)
+    return axes.merge(array, letters, [groups, channels + size_one], sizes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Channelwise(Op):
+    """`activation(x + b)`, or `activation(scale * x + y)`."""
+
+    in_place: bool = False
+
+    LINEAR_IN: ClassVar = {"x": ("scale",), "scale": ("x",), "y": (), "b": ()}
+
+    @property
+    def _full_sized(self) -> list[str]:
+        return [name for name in ("x", "y") if name in self.letters]
+
+    def formula(self, operands: Operands) -> list[Array]:
+        wide = self.arithmetic(operands)
+        addend = self.aligned(operands, "b" if "b" in operands else "y", wide)
+        z = self.tangent_term("x", operands, wide) + addend
+        return [formulas.activate(z, self.activation, self.dtype)]
+
+    def native(self, operands: Operands) -> list[Array]:
+        sizes, wide = self.sizes(operands), self.arithmetic(operands)
+        target, channel = ("bias_add", "b") if "b" in operands else ("axpy", "scale")
+        view = _view(self.result, self.letters[channel], sizes)
+        written = dtypes.kernel_result(self.dtype, wide)
+        types = {operands[name].dtype for name in self._full_sized}
+        read = dtypes.kernel_result(types.pop(), wide) if len(types) == 1 else wide
+        if written not in (read, wide):
+            written = wide
+        full = [
+            axes.merge(operands[name].astype(read), self.letters[name], view, sizes)
+            for name in self._full_sized
+        ]
+        values = _per_channel(operands[channel].astype(wide), self.letters[channel], view, sizes)
+        (y,) = ffi.call(
+            target,
+            [*full, values],
+            [(full[0].shape, written)],
+            aliases={0: 0} if self.in_place and read == written else None,
+            activation=ffi.activation_code(self.activation),
+        )
+        return [y.reshape(axes.shape_of(self.result, sizes)).astype(self.dtype)]
+
+    def work(self, operands: Operands) -> ChannelWork:
+        return ChannelWork(
+            elements=axes.count(self.result, self.sizes(operands)),
+            read=tuple(operands[name].dtype for name in self._full_sized),
+            written=self.dtype,
+        )
+
+    def tangent_term(self, name: str, operands: Operands, dtype: DType) -> Array:
+        if name in ("x", "scale") and "scale" in self.letters:
+            return self.aligned(operands, "scale", dtype) * self.aligned(operands, "x", dtype)
+        return self.aligned(operands, name, dtype)
+
+    def backward(self, g: Array, saved: Operands, wanted: Mapping[str, DType]) -> dict[str, Array]:
+        letters, gradients = self.letters, {}
+        if "scale" in wanted and "x" in wanted and letters["x"] == self.result:
+            both = ChannelSum(
+                name=self.name,
+                inputs=(("g", self.result), ("factor", self.result), ("scale", letters["scale"])),
+                outputs=((wanted["scale"], letters["scale"]), (wanted["x"], self.result)),
+                implementation=self.implementation,
+            )
+            gradients["scale"], gradients["x"] = both(g=g, factor=saved["x"], scale=saved["scale"])
+        for name in [name for name in wanted if name not in gradients]:
+            factors = [(saved[n], letters[n]) for n in self.LINEAR_IN[name] if n in letters]
+            gradients[name] = sum_gradient(self, g, name, wanted[name], *factors)
+        return gradients
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChannelSum(Op):
+    """Sums `g`, or `g * factor`, to the first result's axes.
+
+    With a `scale` on those axes, the same pass gives a second result, `g * scale`.
+    """
+
+    @property
+    def _all_letters(self) -> str:
+        """`g`'s letters, after any that `vmap` gave to the other operands alone."""
+        return axes.without(self.result, self.letters["g"]) + self.letters["g"]
+
+    def formula(self, operands: Operands) -> list[Array]:
+        wide, letters = self.arithmetic(operands), self._all_letters
+        shape = axes.shape_of(letters, self.sizes(operands))
+        full = {n: axes.align(operands[n].astype(wide), s, letters) for n, s in self.inputs}
+        g = jnp.broadcast_to(full["g"], shape)
+        results = [g * full["factor"] if "factor" in full else g]
+        if "scale" in full:
+            results.append(g * full["scale"])
+        return [
+            axes.sum_to(value, letters, target).astype(dtype)
+            for value, (dtype, target) in zip(results, self.outputs, strict=True)
+        ]
+
+    def native(self, operands: Operands) -> list[Array]:
+        sizes, wide, letters = self.sizes(operands), self.arithmetic(operands), self._all_letters
+        view = _view(letters, self.result, sizes)
+        groups, outer, channels, inner = view
+        sums = ((axes.count(groups, sizes), axes.count(channels, sizes)), wide)
+
+        def full(name: str, dtype: DType) -> Array:
+            return axes.merge(operands[name].astype(dtype), self.letters[name], view, sizes)
+
+        g_type = dtypes.kernel_result(operands["g"].dtype, wide)
+        if "factor" not in operands:
+            results = ffi.call("bias_grad", [full("g", g_type)], [sums])
+        else:
+            # The second result is stored in the factor's type, and `g` has that type or a wide one.
+            types = {operands["factor"].dtype, *(dtype for dtype, _ in self.outputs[1:])}
+            x_type = dtypes.kernel_result(types.pop(), wide) if len(types) == 1 else wide
+            g, x = full("g", g_type if g_type == x_type else wide), full("factor", x_type)
+            scale = None
+            if "scale" in operands:
+                scale = operands["scale"].astype(wide)
+                scale = _per_channel(scale, self.letters["scale"], view, sizes)
+            dx = ((0,) if scale is None else x.shape, x_type)
+            results = ffi.call("axpy_grad", [g, x, scale], [sums, dx])
+        stored = (groups + channels + axes.only(outer + inner, self.result), letters)
+        return [
+            axes.unmerge(value, source, target, sizes).astype(dtype)
+            for value, source, (dtype, target) in zip(results, stored, self.outputs, strict=False)
+        ]
+
+    def work(self, operands: Operands) -> ChannelWork:
+        return ChannelWork(
+            elements=axes.count(self._all_letters, self.sizes(operands)),
+            read=tuple(operands[name].dtype for name in ("g", "factor") if name in operands),
+            written=self.outputs[1][0] if "scale" in operands else None,
+        )
+
+
+def sum_gradient(
+    op: Op, g: Array, name: str, dtype: DType, factor: tuple[Array, str] | None = None
+) -> Array:
+    """The gradient of an operand that `op` adds to its result, perhaps times a `factor`."""
+    letters = op.letters[name]
+    if letters == op.result:
+        if factor is None:
+            return g.astype(dtype)
+        wide = dtypes.wide(g.dtype, dtype, factor[0].dtype)
+        return (g.astype(wide) * axes.align(*factor, letters).astype(wide)).astype(dtype)
+    operands = {"g": (g, op.result), "factor": factor or (None, "")}
+    return ChannelSum.apply(
+        operands, (dtype, letters), name=op.name, implementation=op.implementation
+    )

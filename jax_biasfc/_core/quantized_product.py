@@ -1,0 +1,93 @@
+"""The contraction with packed 8- or 4-bit weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+from jax import Array, lax
+
+from jax_biasfc._core import axes, dtypes, ffi
+from jax_biasfc._core.dtypes import DType
+from jax_biasfc._core.op import Operands
+from jax_biasfc._core.policy import ProductWork
+from jax_biasfc._core.product import Plan, Product
+from jax_biasfc._quantization import packing
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizedProduct(Product):
+    """`w` holds the codes. It, `w_scale` and `w_zero` end in the same three letters: N, K, `LANE`.
+
+    Those axes count panels, and words or groups, so their sizes differ from those of `x` and the
+    result. Forward, the sum runs over K. For the gradient of `x` it runs over N.
+    """
+
+    bits: int
+    group_size: int | None
+    padding: tuple[int, int]  # how many of the stored columns and rows lie beyond N and K
+    quantize_activations: bool
+
+    LINEAR_IN: ClassVar = {"x": ("w", "w_scale", "w_zero", "index"), "b": ()}
+    WEIGHTS: ClassVar = ("w", "w_scale", "w_zero")
+
+    def _matrix_shape(self, codes: Array) -> tuple[int, int]:
+        n, k = packing.stored_shape(codes.shape, self.bits)
+        return n - self.padding[0], k - self.padding[1]
+
+    def sizes(self, operands: Operands) -> dict[str, int]:
+        matrix = zip(self.letters["w"][-3:-1], self._matrix_shape(operands["w"]), strict=True)
+        return super().sizes(operands) | dict(matrix)
+
+    def arithmetic(self, operands: Operands) -> DType:
+        return dtypes.FLOAT32
+
+    def factors(self, operands: Operands) -> tuple[Array, Array]:
+        x, codes = operands["x"], operands["w"]
+        packed = packing.Packed(codes, operands["w_scale"], operands.get("w_zero"))
+        w = packing.dequantize(packed, self.bits, self.group_size, self._matrix_shape(codes))
+        return packing.round_activations(x) if self.quantize_activations else x, w
+
+    def matrix_rank(self, kinds: str) -> int:
+        return 2
+
+    def flat_weights(self, operands: Operands, plan: Plan, sizes: axes.Sizes) -> dict[str, Array]:
+        stack = axes.count(plan.stack, sizes)
+        return {
+            name: operands[name].reshape(stack, *operands[name].shape[-3:])
+            for name in self.present(self.WEIGHTS)
+        }
+
+    def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
+        return ffi.call(
+            "quantized",
+            [flat.get(name) for name in ("x", "w", "w_scale", "w_zero", "index", "b")],
+            [(shape, self.dtype)],
+            bits=np.int32(self.bits),
+            group_size=np.int64(self.group_size or 0),
+            sum_over_n=not transposed,
+            quantize_x=self.quantize_activations,
+            activation=ffi.activation_code(self.activation),
+        )[0]
+
+    def work(self, operands: Operands) -> ProductWork:
+        return dataclasses.replace(super().work(operands), weights="quantized")
+
+    def mapped(self, operands: Operands, dims: Mapping[str, int]) -> list[Array]:
+        # The kernels take one stack, so its arrays are mapped all together or not at all.
+        operands, dims, weights = dict(operands), dict(dims), self.present(self.WEIGHTS)
+        if size := [operands[name].shape[dims[name]] for name in weights if name in dims][:1]:
+            for name in weights:
+                if name not in dims:
+                    operands[name], dims[name] = lax.broadcast(operands[name], size), 0
+        return super().mapped(operands, dims)
+
+    def _unrounded(self) -> "QuantizedProduct":
+        """Derivatives pass straight through the rounding of `x`."""
+        return self.replace(quantize_activations=False)
+
+    def tangent_term(self, name: str, operands: Operands, dtype: DType) -> Array:
+        return Product.tangent_term(self._unrounded(), name, operands, dtype)
+
+    def backward(self, g: Array, saved: Operands, wanted: Mapping[str, DType]) -> dict[str, Array]:
+        return Product.backward(self._unrounded(), g, saved, wanted)

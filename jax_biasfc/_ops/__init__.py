@@ -1,0 +1,3 @@
+"""The public functions. Each turns its arguments into an `Op` and calls it."""
+
+from jax_biasfc._core import rules  # noqa: F401  (registers the primitive's rules)

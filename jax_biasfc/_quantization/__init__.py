@@ -1,0 +1,1 @@
+"""Weights stored in 8 or 4 bits."""
