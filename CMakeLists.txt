@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(jax_biasfc LANGUAGES CXX)
 
 option(JAX_BIASFC_PYTHON "Build the Python modules" ON)
+option(JAX_BIASFC_TESTS "Build the C++ tests" OFF)
 option(JAX_BIASFC_WERROR "Treat warnings as errors" OFF)
 option(JAX_BIASFC_EMULATE_AVX512 "For tests: run the AVX-512 kernels through SIMDe" OFF)
 
@@ -16,6 +17,9 @@ target_compile_options(bfc_common INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${JAX_BIASFC_WERROR}>:-Werror>>")
 
 add_subdirectory(cpp/cpu)
+if(JAX_BIASFC_TESTS)
+  add_subdirectory(cpp/tests)
+endif()
 
 if(JAX_BIASFC_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

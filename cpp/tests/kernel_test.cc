@@ -1,0 +1,63 @@
+// Runs the sweep on the CPU kernels: each instruction set that this CPU has, on 1 to 7 threads.
+
+#include <cstdio>
+#include <cstdlib>
+#include <iterator>
+#include <string>
+
+#include "cpu/run.h"
+#include "tests/sweep.h"
+#include "tests/thread_pool.h"
+
+namespace {
+
+constexpr int kThreads[] = {1, 2, 3, 7};
+constexpr const char* kUsage = R"(usage: kernel_test [options]
+  --only SET       run one instruction set
+  --expect A,B     fail unless this CPU supports exactly these sets
+  --one-in N       run a sample of the cases
+  --verbose        print each case before it runs
+)";
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  using namespace bfc;
+  tests::Options options;
+  std::string only, expected, supported;
+  for (int i = 1; i < argc; ++i) {
+    const std::string option = argv[i];
+    const bool has_value = i + 1 < argc;
+    if (option == "--verbose") {
+      options.verbose = true;
+    } else if (option == "--only" && has_value) {
+      only = argv[++i];
+    } else if (option == "--expect" && has_value) {
+      expected = argv[++i];
+    } else if (option == "--one-in" && has_value && std::atoi(argv[i + 1]) > 0) {
+      options.one_in = std::atoi(argv[++i]);
+    } else {
+      std::fputs(kUsage, stderr);
+      return 2;
+    }
+  }
+
+  tests::ThreadPool pool(6);
+  std::vector<tests::Backend> backends;
+  for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
+    (supported += supported.empty() ? "" : ",") += kernels->name;
+    if (!only.empty() && only != kernels->name) continue;
+    const auto run = [&pool, kernels](const tests::Problem& problem, int variant) {
+      pool.set_size(kThreads[variant]);
+      std::visit([&](const auto& p) { cpu::Run(p, *kernels, pool); }, problem);
+      return true;
+    };
+    backends.push_back({kernels->name, run, std::size(kThreads)});
+  }
+  if (backends.empty() || (!expected.empty() && supported != expected)) {
+    std::fprintf(stderr, "FAILED: wanted %s, but this CPU supports %s\n",
+                 (backends.empty() ? only : expected).c_str(), supported.c_str());
+    return 1;
+  }
+  return tests::Sweep(backends, options) ? 0 : 1;
+}

@@ -1,0 +1,114 @@
+// ParallelFor under contention. Tasks write plain memory, so that ThreadSanitizer sees any write
+// that the caller could read too early. A deadlock shows as a test that never ends.
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <future>
+#include <new>
+
+#include "tests/thread_pool.h"
+
+namespace bfc::tests {
+namespace {
+
+bool RunsEachTaskOnce(cpu::Pool& pool, int threads, int64_t tasks) {
+  std::vector<int> runs(tasks);
+  cpu::ParallelFor(pool, threads, tasks, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) ++runs[i];
+    if (begin % 3 == 0) std::this_thread::yield();  // lets helpers in, even on one core
+  });
+  return std::count(runs.begin(), runs.end(), 1) == tasks;
+}
+
+bool RunsEveryCount(cpu::Pool& pool) {
+  bool right = true;
+  for (int64_t tasks = 0; tasks < 40; ++tasks) {
+    for (int threads : {1, 2, 3, 7, 300}) right &= RunsEachTaskOnce(pool, threads, tasks);
+  }
+  return right;
+}
+
+bool OneCaller() {
+  ThreadPool pool(6);
+  return RunsEveryCount(pool) && RunsEachTaskOnce(pool, 300, 100000);
+}
+
+bool ManyCallers() {
+  ThreadPool pool(3);
+  std::vector<std::future<bool>> callers(8);
+  for (auto& caller : callers) {
+    caller = std::async(std::launch::async, [&] { return RunsEveryCount(pool); });
+  }
+  return std::all_of(callers.begin(), callers.end(), [](auto& caller) { return caller.get(); });
+}
+
+// The helpers start only after every call has returned.
+bool BusyPool() {
+  std::promise<void> release;
+  const std::shared_future<void> released = release.get_future();
+  ThreadPool pool(2);
+  for (int i = 0; i < 2; ++i) pool.Schedule([released] { released.wait(); });
+  const bool right = RunsEveryCount(pool);
+  release.set_value();
+  return right;
+}
+
+// XLA may call a handler on the pool's own thread.
+bool CallerIsThePoolOfOne() {
+  std::promise<bool> right;
+  ThreadPool pool(1);
+  pool.Schedule([&] { right.set_value(RunsEveryCount(pool)); });
+  return right.get_future().get();
+}
+
+// Neither task can end until the other has started. The pause outlasts a waiting helper.
+bool HelpersDoJoin() {
+  ThreadPool pool(1);
+  std::atomic<int> started{0};
+  for (int round = 1; round <= 20; ++round) {
+    cpu::ParallelFor(pool, 2, 2, [&](int64_t, int64_t) {
+      for (++started; started < 2 * round;) std::this_thread::yield();
+    });
+    if (round % 2) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return started == 40;
+}
+
+bool OutOfMemoryReachesTheCaller() {
+  ThreadPool pool(3);
+  int caught = 0;
+  for (int64_t failing = 0; failing < 50; ++failing) {
+    try {
+      cpu::ParallelFor(pool, 4, 50, [&](int64_t begin, int64_t end) {
+        std::this_thread::yield();
+        if (begin <= failing && failing < end) throw std::bad_alloc();
+      });
+    } catch (const std::bad_alloc&) {
+      ++caught;
+    }
+  }
+  return caught == 50 && RunsEachTaskOnce(pool, 4, 50);
+}
+
+}  // namespace
+}  // namespace bfc::tests
+
+int main() {
+  using namespace bfc::tests;
+  const std::pair<const char*, bool (*)()> tests[] = {
+      {"one caller", OneCaller},
+      {"many callers", ManyCallers},
+      {"a busy pool", BusyPool},
+      {"the caller is the pool of one", CallerIsThePoolOfOne},
+      {"helpers do join", HelpersDoJoin},
+      {"out of memory reaches the caller", OutOfMemoryReachesTheCaller}};
+  int passed = 0, failed = 0;
+  for (const auto& [name, test] : tests) {
+    const bool right = test();
+    ++(right ? passed : failed);
+    if (!right) std::fprintf(stderr, "FAILED: %s\n", name);
+  }
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed > 0;
+}
