@@ -60,7 +60,7 @@ def _is_moving(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
 
 
-def _jvp_of(fun: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+def jvp_of(fun: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
     """`jax.jvp` along the nonzero tangents alone."""
     moving = [i for i, tangent in enumerate(tangents) if _is_moving(tangent)]
 
@@ -78,7 +78,7 @@ def jvp(primals: Sequence[Array], tangents: Sequence[Any], *, op: Op) -> tuple[A
         results = op(**operands)
         return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
     if not op.is_linear_in(tuple(moving)):
-        return _jvp_of(lambda *values: op.steps(op.named(values)), primals, tangents)
+        return jvp_of(lambda *values: op.steps(op.named(values)), primals, tangents)
     (y,) = op(**operands)
     tangent = _Tangent(op, tuple(moving), jax.typeof(y).to_tangent_aval())
     saved = [operands[name] for name in tangent.saved]
@@ -139,5 +139,5 @@ tangent_p.def_impl(lambda *values, tangent: tangent(*values))
 tangent_p.def_abstract_eval(lambda *avals, tangent: tangent.aval)
 mlir.register_lowering(tangent_p, _lower_tangent)
 batching.primitive_batchers[tangent_p] = _batch_tangent
-ad.primitive_jvps[tangent_p] = lambda values, ts, *, tangent: _jvp_of(tangent, values, ts)
+ad.primitive_jvps[tangent_p] = lambda values, ts, *, tangent: jvp_of(tangent, values, ts)
 ad.primitive_transposes[tangent_p] = _transpose_tangent
