@@ -15,6 +15,7 @@ from jax_biasfc._arguments import products as _products
 from jax_biasfc._arguments.common import jitted as _jitted
 from jax_biasfc._core import dtypes as _dtypes
 from jax_biasfc._core import formulas as _formulas
+from jax_biasfc._core import mesh_types as _mesh_types
 from jax_biasfc._quantization.packing import round_activations as _round_activations
 from jax_biasfc._quantization.weights import QuantizedWeights
 
@@ -25,18 +26,29 @@ def _wide(dtype: _dtypes.DType, *operands: Any) -> _dtypes.DType:
     return _dtypes.wide(dtype, *(a.dtype for a in operands if a is not None))
 
 
+def _like(z: Array, b: Array) -> Array:
+    return lax.broadcast_to_rank(_mesh_types.trailing_like(b, z), z.ndim)
+
+
 def _plus(z: Array, b: Array | None) -> Array:
-    return z if b is None else z + lax.broadcast_to_rank(b.astype(z.dtype), z.ndim)
+    return z if b is None else z + _like(z, b.astype(z.dtype))
+
+
+def _rounded(x: Array, rows: int) -> Array:
+    def rounded(x: Array) -> Array:
+        return _round_activations(lax.collapse(x, rows)).reshape(x.shape)
+
+    return _mesh_types.untyped(rounded, x, result_axes=lambda: _mesh_types.axes_of(x))
 
 
 def _sums(layer: _products.Layer, dtype: _dtypes.DType, **dot_options: Any) -> Array:
     """`X @ W`."""
     x, w = layer.x, layer.w
     if layer.index is not None:
-        w = jax.tree.map(lambda stack: stack[layer.index], w)
+        w = jax.tree.map(lambda stack: _mesh_types.index_axis(stack, 0, layer.index), w)
     if isinstance(w, QuantizedWeights):
         if w._layout.quantize_activations:
-            x = _round_activations(lax.collapse(x, len(layer.row_shape))).reshape(x.shape)
+            x = _rounded(x, len(layer.row_shape))
         w = w.dequantize()
     x_axes = range(len(layer.row_shape), x.ndim)
     w_axes = range(len(layer.n_shape), w.ndim) if layer.transpose_w else range(len(layer.k_shape))
@@ -143,7 +155,7 @@ def axpy(
     """`activation(scale * x + y)`."""
     args = _channelwise.axpy(scale, x, y, channel_axis, activation)
     wide = _wide(args.dtype)
-    z = _plus(_along(args, wide) * args.x.astype(wide), args.y)
+    z = _along(args, wide) * args.x.astype(wide) + jnp.asarray(args.y, wide)
     return _formulas.activate(z, activation, args.dtype)
 
 
@@ -178,5 +190,5 @@ def fc_int8(
         w_index=w_index,
     )
     sums = _sums(layer, _dtypes.INT32, out_sharding=out_sharding)
-    b, scale = jax.tree.map(lambda a: lax.broadcast_to_rank(a, sums.ndim), (layer.b, layer.scale))
+    b, scale = jax.tree.map(lambda a: _like(sums, a), (layer.b, layer.scale))
     return _formulas.requantize(sums, b, scale, activation, rounding, layer.dtype)

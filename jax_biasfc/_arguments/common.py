@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_biasfc._core import dtypes, formulas
+from jax_biasfc._core import dtypes, formulas, mesh_types
 from jax_biasfc._core.dtypes import DType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -97,15 +97,20 @@ def operand(value: Array, result: DType, *, keep: Collection[DType] = ()) -> Arr
     return jax.lax.convert_element_type(value, target)
 
 
-def wants_reference(op: str, implementation: Any, result: DType) -> bool:
-    """Whether the call bypasses the primitive."""
+def wants_reference(op: str, implementation: Any, result: DType, *sharded: Any) -> bool:
+    """Whether the call bypasses the primitive. `sharded` holds its operands and `out_sharding`."""
     one_of(op, "implementation", implementation, (None, "native", "xla"))
     if dtypes.is_complex(result) and implementation == "native":
         raise TypeError(
             f"{op}: implementation='native' needs real types; got {result}. "
             "Use implementation=None."
         )
-    return implementation == "xla" or dtypes.is_complex(result)
+    if (deferred := mesh_types.defers_sums(*sharded)) and implementation == "native":
+        raise ValueError(
+            f"{op}: implementation='native' takes no sharding that is marked reduced or "
+            "unreduced. Use implementation=None."
+        )
+    return implementation == "xla" or dtypes.is_complex(result) or deferred
 
 
 def matrix_split(op: str, shape: tuple[int, ...], w_num_col_dims: Any) -> int:
@@ -115,8 +120,8 @@ def matrix_split(op: str, shape: tuple[int, ...], w_num_col_dims: Any) -> int:
 
 
 def matrix_axes(
-    shape: tuple[int, ...], w_num_col_dims: int, transpose_w: bool
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    shape: tuple[Any, ...], w_num_col_dims: int, transpose_w: bool
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The parts of the weights' shape that make K and N."""
     first, second = shape[:w_num_col_dims], shape[w_num_col_dims:]
     return (second, first) if transpose_w else (first, second)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_biasfc._arguments import common
-from jax_biasfc._core import dtypes, formulas
+from jax_biasfc._core import dtypes, formulas, mesh_types
 from jax_biasfc._core.dtypes import INT8, INT32, DType
 from jax_biasfc._quantization.weights import QuantizedWeights
 
@@ -104,8 +104,8 @@ def _layer(
         if b.shape not in (shapes := (n_shape, (n,), (1, n))):
             allowed = " or ".join(dict.fromkeys(map(str, shapes)))
             raise ValueError(f"{op}: b must have shape {allowed}; got {b.shape}")
-        b = b.reshape(n_shape)
-    x = x.reshape(x.shape[:rows] + k_shape)
+        b = mesh_types.reshape_tail(b, 0, n_shape)
+    x = mesh_types.reshape_tail(x, rows, k_shape)
     return Layer(x, w, b, index, k_shape, n_shape, transpose_w, dtype)
 
 
@@ -216,8 +216,8 @@ def fc_int8(
     n = math.prod(layer.n_shape)
     if scale.shape not in ((), (1,), (n,), layer.n_shape):
         raise ValueError(f"{op}: scale must have shape (), (1,) or ({n},); got {scale.shape}")
-    scale = scale.astype(jnp.float32).reshape(() if scale.size == 1 else layer.n_shape)
-    return layer._replace(scale=scale)
+    shape = () if scale.size == 1 else layer.n_shape
+    return layer._replace(scale=mesh_types.reshape_tail(scale.astype(jnp.float32), 0, shape))
 
 
 def gemv(

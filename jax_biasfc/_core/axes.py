@@ -7,6 +7,8 @@ from collections.abc import Container, Mapping
 import jax
 from jax import Array, lax
 
+from jax_biasfc._core import mesh_types
+
 Sizes = Mapping[str, int]
 
 # Two axes that are never part of a result, and so need no letter of their own.
@@ -72,7 +74,7 @@ def picked(letters: str, index_letters: str) -> str:
 def pick(stack: Array, letters: str, index: Array, index_letters: str) -> Array:
     """Indexes the `STACK` axis. Axes that `index` shares with `stack` are matched up."""
     if not index_letters:
-        return stack[(slice(None),) * letters.index(STACK) + (index,)]
+        return mesh_types.index_axis(stack, letters.index(STACK), index)
     first, rest = index_letters[0], index_letters[1:]
     axis = letters.index(first) if first in letters else None
     inner = without(letters, first)

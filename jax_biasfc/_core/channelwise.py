@@ -1,15 +1,14 @@
 """The ops that apply, or sum to, one value for each channel."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._core import axes, dtypes, ffi, formulas
+from jax_biasfc._core import axes, dtypes, ffi, formulas, mesh_types
 from jax_biasfc._core.dtypes import DType
-from jax_biasfc._core.op import Op, Operands
+from jax_biasfc._core.op import Op, Operands, Types
 from jax_biasfc._core.policy import ChannelWork
 
 
@@ -91,14 +90,15 @@ class Channelwise(Op):
             return self.aligned(operands, "scale", dtype) * self.aligned(operands, "x", dtype)
         return self.aligned(operands, name, dtype)
 
-    def backward(self, g: Array, saved: Operands, wanted: Mapping[str, DType]) -> dict[str, Array]:
+    def backward(self, g: Array, saved: Operands, wanted: Types) -> dict[str, Array]:
         letters, gradients = self.letters, {}
         if "scale" in wanted and "x" in wanted and letters["x"] == self.result:
             both = ChannelSum(
                 name=self.name,
                 inputs=(("g", self.result), ("factor", self.result), ("scale", letters["scale"])),
-                outputs=((wanted["scale"], letters["scale"]), (wanted["x"], self.result)),
+                outputs=tuple((wanted[name].dtype, letters[name]) for name in ("scale", "x")),
                 implementation=self.implementation,
+                out_sharding=mesh_types.explicit(wanted["scale"], mesh_types.mesh_of(g)),
             )
             gradients["scale"], gradients["x"] = both(g=g, factor=saved["x"], scale=saved["scale"])
         for name in [name for name in wanted if name not in gradients]:
@@ -170,10 +170,10 @@ class ChannelSum(Op):
 
 
 def sum_gradient(
-    op: Op, g: Array, name: str, dtype: DType, factor: tuple[Array, str] | None = None
+    op: Op, g: Array, name: str, aval: Any, factor: tuple[Array, str] | None = None
 ) -> Array:
     """The gradient of an operand that `op` adds to its result, perhaps times a `factor`."""
-    letters = op.letters[name]
+    letters, dtype = op.letters[name], aval.dtype
     if letters == op.result:
         if factor is None:
             return g.astype(dtype)
@@ -181,5 +181,9 @@ def sum_gradient(
         return (g.astype(wide) * axes.align(*factor, letters).astype(wide)).astype(dtype)
     operands = {"g": (g, op.result), "factor": factor or (None, "")}
     return ChannelSum.apply(
-        operands, (dtype, letters), name=op.name, implementation=op.implementation
+        operands,
+        (dtype, letters),
+        name=op.name,
+        implementation=op.implementation,
+        out_sharding=mesh_types.explicit(aval, mesh_types.mesh_of(g)),
     )

@@ -21,7 +21,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_biasfc._core import dtypes
+from jax_biasfc._core import dtypes, mesh_types
 from jax_biasfc._core.op import Op, Operands
 
 tangent_p = Primitive("jax_biasfc_tangent")
@@ -52,8 +52,8 @@ class _Tangent:
         saved, tangents = self.split(values)
         dtype = dtypes.wide(self.aval.dtype, *(value.dtype for value in values))
         terms = [self.op.tangent_term(n, {**saved, n: t}, dtype) for n, t in tangents.items()]
-        total = functools.reduce(operator.add, terms)
-        return jnp.broadcast_to(total, self.aval.shape).astype(self.aval.dtype)
+        terms = [mesh_types.broadcast_like(term, self.aval) for term in terms]
+        return functools.reduce(operator.add, terms).astype(self.aval.dtype)
 
 
 def _is_moving(tangent: Any) -> bool:
@@ -89,7 +89,7 @@ def _pull_back(op: Op, g: Any, saved: Operands, unknown: dict[str, Any]) -> dict
     """The gradients of the `unknown` operands, each an `UndefinedPrimal`."""
     if isinstance(g, ad.Zero):
         return dict.fromkeys(unknown)
-    types = {name: value.aval.dtype for name, value in unknown.items()}
+    types = {name: value.aval for name, value in unknown.items()}
 
     # A linear map has the same derivative everywhere, so take it at zero, where its value is known.
     @jax.custom_vjp
@@ -100,7 +100,9 @@ def _pull_back(op: Op, g: Any, saved: Operands, unknown: dict[str, Any]) -> dict
         return jnp.zeros_like(g), saved
 
     def backward(saved: Operands, g: Array) -> tuple[dict[str, Array]]:
-        return (op.backward(g, saved, types),)
+        mesh, gradients = mesh_types.mesh_of(g), op.backward(g, saved, types)
+        shardings = {name: mesh_types.explicit(aval, mesh) for name, aval in types.items()}
+        return ({name: mesh_types.reshard(gradients[name], shardings[name]) for name in types},)
 
     at_zero.defvjp(forward, backward, symbolic_zeros=True)
     zeros = {name: ad.zeros_like_aval(value.aval) for name, value in unknown.items()}

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._core import axes, dtypes, ffi, formulas
+from jax_biasfc._core import axes, dtypes, ffi, formulas, mesh_types
 from jax_biasfc._core.axes import LANE, STACK
 from jax_biasfc._core.channelwise import sum_gradient
 from jax_biasfc._core.dtypes import DType
-from jax_biasfc._core.op import Op, Operands, op_p
+from jax_biasfc._core.op import Op, Operands, Types, op_p
 from jax_biasfc._core.policy import ProductWork
 
 
@@ -33,7 +33,6 @@ class Product(Op):
     """`activation(x . w[index] + b)`, where `index` and `b` are optional."""
 
     precision: Any = None
-    out_sharding: Any = None
 
     LINEAR_IN: ClassVar = {"x": ("w", "index"), "w": ("x",), "b": ()}
     # The operands that together are the weights, and those that are applied after the sum.
@@ -83,7 +82,6 @@ class Product(Op):
             self.arithmetic(operands),
             batch=positions(batch),
             precision=self.precision,
-            out_sharding=self.out_sharding,
         )
         sums = axes.sum_to(sums, batch + axes.without(x, w) + axes.without(w, x), self.result)
         return [self.epilogue(sums, operands)]
@@ -200,12 +198,12 @@ class Product(Op):
             return self.aligned(operands, "b", dtype)
         return self.bare(dtype)(**operands)[0]
 
-    def backward(self, g: Array, saved: Operands, wanted: Mapping[str, DType]) -> dict[str, Array]:
+    def backward(self, g: Array, saved: Operands, wanted: Types) -> dict[str, Array]:
         # Three separate calls, so that XLA drops those whose results go unused.
         gradients = {}
         if "x" in wanted:
-            letters = self.bare(wanted["x"]).letters | {"x": self.result}
-            dx = self._gradient(letters, "x", wanted["x"])
+            letters = self.bare(self.dtype).letters | {"x": self.result}
+            dx = self._gradient(letters, "x", wanted["x"], g)
             (gradients["x"],) = dx(**{**saved, "x": g})
         if "w" in wanted:
             gradients["w"] = self._weight_gradient(g, saved["x"], wanted["w"])
@@ -213,18 +211,21 @@ class Product(Op):
             gradients["b"] = sum_gradient(self, g, "b", wanted["b"])
         return gradients
 
-    def _gradient(self, letters: Mapping[str, str], name: str, dtype: DType) -> Self:
-        outputs = ((dtype, self.letters[name]),)
-        return self.replace(inputs=tuple(letters.items()), outputs=outputs, out_sharding=None)
+    def _gradient(self, letters: Mapping[str, str], name: str, aval: Any, g: Array) -> Self:
+        return self.replace(
+            inputs=tuple(letters.items()),
+            outputs=((aval.dtype, self.letters[name]),),
+            out_sharding=mesh_types.explicit(aval, mesh_types.mesh_of(g)),
+        )
 
-    def _weight_gradient(self, g: Array, x: Array, dtype: DType) -> Array:
+    def _weight_gradient(self, g: Array, x: Array, aval: Any) -> Array:
         # Whichever of x and g holds w's last axes plays the weights, so dw lands in w's layout.
         target = self.letters["w"]
         pairs = [(x, self.letters["x"]), (g, self.result)]
         (left, left_letters), (right, letters) = pairs[:: 1 if target[-1] in self.result else -1]
         ahead = target.rstrip(axes.without(letters, left_letters))
         order = axes.only(ahead, letters) + axes.without(letters, target) + target[len(ahead) :]
-        dw = self._gradient({"x": left_letters, "w": order}, "w", dtype)
+        dw = self._gradient({"x": left_letters, "w": order}, "w", aval, g)
         return dw(x=left, w=axes.align(right, letters, order))[0]
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jax_biasfc._core import axes, dtypes, ffi
 from jax_biasfc._core.dtypes import DType
-from jax_biasfc._core.op import Operands
+from jax_biasfc._core.op import Operands, Types
 from jax_biasfc._core.policy import ProductWork
 from jax_biasfc._core.product import Plan, Product
 from jax_biasfc._quantization import packing
@@ -38,6 +38,13 @@ class QuantizedProduct(Product):
     def sizes(self, operands: Operands) -> dict[str, int]:
         matrix = zip(self.letters["w"][-3:-1], self._matrix_shape(operands["w"]), strict=True)
         return super().sizes(operands) | dict(matrix)
+
+    def pieces(self, operands: Operands) -> dict[str, int]:
+        # A device takes whole panels, groups and blocks, and all devices take the same shape.
+        n, k = self._matrix_shape(operands["w"])
+        units = (n, packing.PANEL), (k, self.group_size or packing.BLOCK)
+        counts = [1 if size % unit or not size else size // unit for size, unit in units]
+        return super().pieces(operands) | dict(zip(self.letters["w"][-3:-1], counts, strict=True))
 
     def arithmetic(self, operands: Operands) -> DType:
         return dtypes.FLOAT32
@@ -89,5 +96,5 @@ class QuantizedProduct(Product):
     def tangent_term(self, name: str, operands: Operands, dtype: DType) -> Array:
         return Product.tangent_term(self._unrounded(), name, operands, dtype)
 
-    def backward(self, g: Array, saved: Operands, wanted: Mapping[str, DType]) -> dict[str, Array]:
+    def backward(self, g: Array, saved: Operands, wanted: Types) -> dict[str, Array]:
         return Product.backward(self._unrounded(), g, saved, wanted)

@@ -3,17 +3,25 @@
 import functools
 from typing import Any
 
-import jax
 from jax import Array
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_biasfc._core import differentiation, lowering
+from jax_biasfc._core import axes, differentiation, lowering, mesh_types, sharding
 from jax_biasfc._core.op import Op, op_p
 
 
 def _abstract_eval(*avals: Any, op: Op) -> list[Any]:
-    # Tracing the formula gives the results JAX's own sharding types.
-    return jax.make_jaxpr(lambda *values: op.formula(op.named(values)))(*avals).out_avals
+    operands = op.named(avals)
+    mesh = op.out_sharding.mesh if op.out_sharding else mesh_types.mesh_of(*avals)
+    if mesh.explicit_axes:
+        shardings = sharding.result_shardings(op, operands, mesh)
+    else:
+        shardings = [mesh_types.named(mesh, [()] * len(letters)) for _, letters in op.outputs]
+    sizes = op.sizes(operands)
+    return [
+        avals[0].update(shape=axes.shape_of(s, sizes), dtype=dtype, weak_type=False, sharding=named)
+        for (dtype, s), named in zip(op.outputs, shardings, strict=True)
+    ]
 
 
 def _batch(values: list[Array], dims: list[int | None], *, op: Op) -> tuple[list[Array], list[int]]:

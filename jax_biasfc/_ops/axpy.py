@@ -30,7 +30,7 @@ def axpy(
         activation, implementation: as in `fc`.
     """
     args = channelwise.axpy(scale, x, y, channel_axis, activation)
-    if common.wants_reference("axpy", implementation, args.dtype):
+    if common.wants_reference("axpy", implementation, args.dtype, scale, x, y):
         return reference.axpy(scale, x, y, channel_axis=channel_axis, activation=activation)
     letters = axes.fresh(args.x.ndim)
     channels = "".join(letters[i] for i in args.axes)

@@ -30,7 +30,7 @@ def bias_add(
         activation, implementation: as in `fc`.
     """
     args = channelwise.bias_add(x, b, axis, activation, in_place)
-    if common.wants_reference("bias_add", implementation, args.dtype):
+    if common.wants_reference("bias_add", implementation, args.dtype, x, b):
         return reference.bias_add(x, b, axis=axis, activation=activation)
     letters = axes.fresh(args.x.ndim)
     return Channelwise.apply(

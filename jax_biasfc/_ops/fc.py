@@ -56,7 +56,7 @@ def fc(
     }
     options = {"activation": activation, "precision": precision, "out_sharding": out_sharding}
     layer = products.fc(x, w, b, activation, precision, preferred_element_type, **layout)
-    if common.wants_reference("fc", implementation, layer.dtype):
+    if common.wants_reference("fc", implementation, layer.dtype, x, w, b, out_sharding):
         return reference.fc(
             x, w, b, preferred_element_type=preferred_element_type, **layout, **options
         )
@@ -82,7 +82,7 @@ def xw_plus_b(
         transpose_w, out_sharding, implementation: as in `fc`.
     """
     layer = products.xw_plus_b(x, w, b, transpose_w)
-    if common.wants_reference("xw_plus_b", implementation, layer.dtype):
+    if common.wants_reference("xw_plus_b", implementation, layer.dtype, x, w, b, out_sharding):
         return reference.xw_plus_b(x, w, b, transpose_w=transpose_w, out_sharding=out_sharding)
     return apply(
         Product, layer, name="xw_plus_b", implementation=implementation, out_sharding=out_sharding

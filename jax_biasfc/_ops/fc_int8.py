@@ -52,6 +52,6 @@ def fc_int8(
     }
     options = {"activation": activation, "rounding": rounding, "out_sharding": out_sharding}
     layer = products.fc_int8(x, w, b, scale, activation, out_dtype, rounding, **layout)
-    if common.wants_reference("fc_int8", implementation, layer.dtype):
+    if common.wants_reference("fc_int8", implementation, layer.dtype, layer, out_sharding):
         return reference.fc_int8(x, w, b, scale, out_dtype=out_dtype, **layout, **options)
     return apply(Int8Product, layer, name="fc_int8", implementation=implementation, **options)

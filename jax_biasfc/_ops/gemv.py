@@ -43,7 +43,7 @@ def gemv(
     """
     options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
     matrix, vector, bias, dtype = products.gemv(a, x, b, precision, preferred_element_type)
-    if common.wants_reference("gemv", implementation, dtype):
+    if common.wants_reference("gemv", implementation, dtype, a, x, b, out_sharding):
         return reference.gemv(a, x, b, preferred_element_type=preferred_element_type, **options)
     batch_shape = lax.broadcast_shapes(matrix.shape[:-2], vector.shape[:-1])
     batch = axes.fresh(len(batch_shape), taken="hw")

@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array, lax
 
 from jax_biasfc._arguments.products import Layer
-from jax_biasfc._core import axes
+from jax_biasfc._core import axes, mesh_types
 from jax_biasfc._core.product import Product
 from jax_biasfc._core.quantized_product import QuantizedProduct
 from jax_biasfc._quantization.weights import QuantizedWeights
@@ -29,8 +29,14 @@ def _apply_quantized(layer: Layer, **options: Any) -> Array:
     arrays = {"w": codes, "w_scale": lax.stop_gradient(scale), "w_zero": zero_point}
     weights = {name: (array, n + k + axes.LANE) for name, array in arrays.items()}
     flat = layer._replace(
-        x=lax.collapse(layer.x, len(rows)), b=None if layer.b is None else layer.b.ravel()
+        x=mesh_types.reshape_tail(layer.x, len(rows), (layout.k,)),
+        b=None if layer.b is None else mesh_types.reshape_tail(layer.b, 0, (layout.n,)),
     )
+    shape = layer.row_shape + layer.n_shape
+    if sharding := mesh_types.checked(options["name"], options.pop("out_sharding", None), shape):
+        names = mesh_types.axes_in(sharding)
+        names[len(rows) :] = [mesh_types.flattened(names[len(rows) :], layer.n_shape)]
+        options["out_sharding"] = mesh_types.named(sharding.mesh, names)
     options |= {
         "bits": layout.bits,
         "group_size": layout.group_size,
@@ -38,7 +44,7 @@ def _apply_quantized(layer: Layer, **options: Any) -> Array:
         "quantize_activations": layout.quantize_activations,
     }
     y = _call(QuantizedProduct, flat, weights, rows, k, n, options)
-    return y.reshape(layer.row_shape + layer.n_shape)
+    return mesh_types.reshard(mesh_types.reshape_tail(y, len(rows), layer.n_shape), sharding)
 
 
 def _call(

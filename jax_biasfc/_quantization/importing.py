@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_biasfc._arguments import common
-from jax_biasfc._core import dtypes
+from jax_biasfc._core import dtypes, mesh_types
 from jax_biasfc._quantization import packing
 from jax_biasfc._quantization.layout import Layout
 from jax_biasfc._quantization.packing import BLOCK, Packed
@@ -41,7 +41,7 @@ def _find_groups(layout: Layout, scale_shape: tuple[int, ...]) -> tuple[int | No
     if len(scale_shape) != len(layout.shape):
         raise ValueError(f"{mismatch}: it needs the same rank")
     positions = tuple(range(len(scale_shape)))
-    k_axes, n_axes = common.matrix_axes(positions, layout.w_num_col_dims, layout.transpose_w)
+    k_axes, _ = common.matrix_axes(positions, layout.w_num_col_dims, layout.transpose_w)
     # Groups run along the last axis of K on which the scales vary, and cover all later axes.
     varying = [axis for axis in k_axes if scale_shape[axis] != 1]
     along = varying[-1] if varying else k_axes[0]
@@ -73,6 +73,23 @@ def _find_groups(layout: Layout, scale_shape: tuple[int, ...]) -> tuple[int | No
 @jax.jit(static_argnames=("layout", "repeats"))
 def _pack(
     qvalue: Array, scale: Array, zero_point: Array | None, layout: Layout, repeats: tuple[int, ...]
+) -> Packed:
+    return mesh_types.untyped(
+        lambda *arrays: _pack_arrays(*arrays, layout=layout, repeats=repeats),
+        qvalue,
+        scale,
+        *jax.tree.leaves(zero_point),
+        result_axes=lambda: layout.packed_axes(qvalue, zero_point is not None),
+    )
+
+
+def _pack_arrays(
+    qvalue: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    layout: Layout,
+    repeats: tuple[int, ...],
 ) -> Packed:
     def per_group(array: Array) -> Array:
         for axis, repeat in enumerate(repeats):

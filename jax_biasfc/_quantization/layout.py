@@ -7,8 +7,9 @@ from typing import Any, Self
 from jax import Array
 
 from jax_biasfc._arguments import common
+from jax_biasfc._core import mesh_types
 from jax_biasfc._core.dtypes import DType
-from jax_biasfc._quantization.packing import BLOCK, PANEL, round_up
+from jax_biasfc._quantization.packing import BLOCK, PANEL, Packed, group_count, round_up
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,22 @@ class Layout:
         split = self.w_num_col_dims
         matrix = array.reshape(math.prod(array.shape[:split]), math.prod(array.shape[split:]))
         return matrix.T if self.transpose_w else matrix
+
+    def packed_axes(self, w: Array, zero_point: bool) -> Packed:
+        """The mesh axes of each packed array: those of `w`, where they cut no panel or group."""
+        mesh, split = mesh_types.mesh_of(w), self.w_num_col_dims
+        k_axes, n_axes = common.matrix_axes(tuple(mesh_types.axes_of(w)), split, self.transpose_w)
+
+        def along(axes: Any, shape: tuple[int, ...], unit: int) -> mesh_types.MeshAxes:
+            names = mesh_types.flattened(axes, shape)
+            return (
+                () if math.prod(shape) % (unit * mesh_types.devices_along(mesh, names)) else names
+            )
+
+        n = along(n_axes, self.n_shape, PANEL)
+        k = along(k_axes, self.k_shape, self.group_size or BLOCK)
+        groups: Any = [n, k if group_count(self.k, self.group_size) > 1 else (), ()]
+        return Packed([n, k, ()], groups, groups if zero_point else None)  # type: ignore[arg-type]
 
     def of_shard(self, stored_n: int, stored_k: int) -> Self:
         """The layout of a part of the weights, as `shard_map` hands it to each device."""

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_biasfc._arguments import common
-from jax_biasfc._core import dtypes
+from jax_biasfc._core import dtypes, mesh_types
 from jax_biasfc._quantization import packing
 from jax_biasfc._quantization.layout import Layout
 from jax_biasfc._quantization.weights import QuantizedWeights
@@ -63,6 +63,15 @@ def quantize(
         w_num_col_dims=w_num_col_dims,
         quantize_activations=quantize_activations,
     )
+    packed = mesh_types.untyped(
+        lambda w: _round(w, layout, zero_point),
+        w,
+        result_axes=lambda: layout.packed_axes(w, zero_point),
+    )
+    return QuantizedWeights(packed, layout)
+
+
+def _round(w: Array, layout: Layout, zero_point: bool) -> packing.Packed:
     count = packing.group_count(layout.k, layout.group_size)
     size = min(layout.group_size or layout.k, layout.k)
     matrix = layout.as_matrix(lax.stop_gradient(w))
@@ -75,10 +84,9 @@ def quantize(
     limit = 2 ** (layout.bits - 1)
     zero = jnp.rint(-limit - low / divisor).clip(-limit, limit - 1) if zero_point else 0
     codes = (jnp.rint(groups / divisor) + zero).clip(-limit, limit - 1).astype(jnp.int8)
-    packed = packing.pack(
+    return packing.pack(
         codes.reshape(count * size, layout.n)[: layout.k],
         jnp.where(jnp.isfinite(groups).all(1), scale[:, 0], jnp.nan),
         jnp.squeeze(zero, 1) if zero_point else None,
         layout.bits,
     )
-    return QuantizedWeights(packed, layout)

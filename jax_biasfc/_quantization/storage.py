@@ -1,5 +1,7 @@
 """Quantized weights as a flat dict of arrays. It is a stored format: see docs/formats.md."""
 
+import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +46,26 @@ def to_dict(packed: Packed, layout: Layout) -> dict[str, np.ndarray[Any, Any]]:
     }
 
 
+def layout_to_bytes(layout: Layout) -> bytes:
+    """What a serialized `jax.export` program holds for an argument of quantized weights."""
+    fields = dataclasses.asdict(layout) | {"dtype": layout.dtype.name, "format_version": VERSION}
+    return json.dumps(fields).encode()
+
+
+def layout_from_bytes(data: bytes) -> Layout:
+    op, fields = "jax.export.deserialize", json.loads(data)
+    _check_version(op, fields.pop("format_version"))
+    return Layout.checked(op, tuple(fields.pop("shape")), fields.pop("dtype"), **fields)
+
+
+def _check_version(op: str, version: int) -> None:
+    if version != VERSION:
+        raise ValueError(
+            f"{op}: these weights have format version {version}, and this release of jax_biasfc "
+            f"reads version {VERSION}. Upgrade jax_biasfc."
+        )
+
+
 def from_dict(arrays: Mapping[str, ArrayLike]) -> tuple[Packed, Layout]:
     op = "QuantizedWeights.from_dict"
 
@@ -58,11 +80,7 @@ def from_dict(arrays: Mapping[str, ArrayLike]) -> tuple[Packed, Layout]:
             raise ValueError(f"{op}: {name!r} must hold one integer; got {value!r}")
         return int(value.item())
 
-    if (version := number("format_version")) != VERSION:
-        raise ValueError(
-            f"{op}: these weights have format version {version}, and this release of jax_biasfc "
-            f"reads version {VERSION}. Upgrade jax_biasfc."
-        )
+    _check_version(op, number("format_version"))
     options: dict[str, Any] = {name: number(name) for name in _NUMBERS}
     options["group_size"] = options["group_size"] or None
     shape = tuple(np.asarray(entry("shape")).tolist())

@@ -1,5 +1,6 @@
 """`QuantizedWeights`."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_biasfc._arguments import common
+from jax_biasfc._core import mesh_types
 from jax_biasfc._core.dtypes import DType
 from jax_biasfc._quantization import importing, packing, storage
 from jax_biasfc._quantization.layout import Layout
@@ -151,15 +153,48 @@ class QuantizedWeights:
         return cls(*importing.from_arrays(qvalue, scale, zero_point, dtype, options))
 
 
+jax.export.register_pytree_node_serialization(
+    QuantizedWeights,
+    serialized_name="jax_biasfc.QuantizedWeights",
+    serialize_auxdata=storage.layout_to_bytes,
+    deserialize_auxdata=storage.layout_from_bytes,
+)
+
+
+def _mesh_axes(q: QuantizedWeights) -> list[mesh_types.MeshAxes]:
+    """How the original weights would be sharded, given how the codes are."""
+    layout, mesh = q._layout, mesh_types.mesh_of(q._packed.codes)
+    *stack, along_n, along_k, _ = mesh_types.axes_of(q._packed.codes)
+    n = mesh_types.regrouped(mesh, along_n, layout.n_shape)
+    k = mesh_types.regrouped(mesh, along_k, layout.k_shape)
+    return stack + (n + k if layout.transpose_w else k + n)
+
+
 @jax.jit(static_argnames="dtype")
 def _dequantize(q: QuantizedWeights, dtype: DType) -> Array:
+    unpack = functools.partial(_unpack, dtype=dtype)
+    return mesh_types.untyped(unpack, q, result_axes=lambda: _mesh_axes(q))
+
+
+@jax.jit(static_argnames="dtype")
+def _take(q: QuantizedWeights, ids: Array, dtype: DType) -> Array:
+    def result_axes() -> list[mesh_types.MeshAxes]:
+        leading = mesh_types.axes_of(ids)
+        used = set(sum(leading, ()))
+        return leading + [() if used & set(names) else names for names in _mesh_axes(q)[1:]]
+
+    return mesh_types.untyped(
+        functools.partial(_rows, dtype=dtype), q, ids, result_axes=result_axes
+    )
+
+
+def _unpack(q: QuantizedWeights, dtype: DType) -> Array:
     layout = q._layout
     w = packing.dequantize(q._packed, layout.bits, layout.group_size, (layout.n, layout.k))
     return (w if layout.transpose_w else w.swapaxes(-1, -2)).reshape(q.shape).astype(dtype)
 
 
-@jax.jit(static_argnames="dtype")
-def _take(q: QuantizedWeights, ids: Array, dtype: DType) -> Array:
+def _rows(q: QuantizedWeights, ids: Array, dtype: DType) -> Array:
     layout = q._layout
     if q._stack_shape:
         return jax.tree.map(lambda leaf: leaf[ids], q).dequantize(dtype)
