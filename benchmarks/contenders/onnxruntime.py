@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort  # type: ignore[import-untyped]
+import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 from ..machine import CORES

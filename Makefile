@@ -1,0 +1,35 @@
+# Each target does its own set-up in .venv. It needs Python 3.11 or later and a C++17 compiler.
+
+PYTHON ?= python3
+VENV_PYTHON := .venv/bin/python
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cpp -type f -not -path 'cpp/tests/*')
+
+.PHONY: demo test bench clean
+
+demo: .venv/installed-demo
+	$(VENV_PYTHON) examples/demo.py
+
+test: .venv/installed-test
+	$(VENV_PYTHON) -m pytest -n auto $(ARGS)
+
+bench: .venv/installed-bench
+	$(VENV_PYTHON) -m benchmarks --write
+
+clean:
+	rm -rf .venv build dist wheelhouse
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(VENV_PYTHON) -m pip install --quiet --upgrade pip
+	touch $@
+
+# An editable install with the extra `%`. The build folder stays, so a rebuild is incremental.
+.venv/installed-%: .venv/created $(BUILD_INPUTS)
+	@echo "Installing into .venv. The first build of the kernels takes a few minutes."
+	$(VENV_PYTHON) -m pip install --quiet --editable ".[$*]" -C build-dir=build/editable
+	touch $@
+
+# Linters and notebook runners, for the scripts in .ci/.
+.venv/tools: .venv/created pyproject.toml
+	$(VENV_PYTHON) -m pip install --quiet --group tools
+	touch $@

@@ -1,0 +1,16 @@
+"""`make demo`: trains a small network on the native kernels, then times large layers."""
+
+import sys
+
+import demo_serving
+import demo_training
+
+REQUIRED_ACCURACY = 0.95
+
+if __name__ == "__main__":
+    print("Training a squeeze-and-excitation network on scikit-learn's 8 x 8 digits.", flush=True)
+    accuracy = demo_training.train()
+    print(f"Accuracy on held-out digits: {accuracy:.1%}\n")
+    if accuracy < REQUIRED_ACCURACY:
+        sys.exit(f"That is below {REQUIRED_ACCURACY:.0%}. Check with: python -m jax_biasfc")
+    demo_serving.print_table()
