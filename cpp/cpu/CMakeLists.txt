@@ -29,7 +29,8 @@ if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c)
   bfc_instruction_set(avx2 avx2.h ${avx2_flags})
   if(JAX_BIASFC_EMULATE_AVX512)
-    bfc_instruction_set(avx512 avx512.h ${avx2_flags} -DBFC_EMULATE_AVX512 -Wno-psabi)
+    # At -O1 and above, GCC takes many minutes to split the wide vectors.
+    bfc_instruction_set(avx512 avx512.h ${avx2_flags} -DBFC_EMULATE_AVX512 -Wno-psabi -Og)
     target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATE_AVX512)
   else()
     bfc_instruction_set(avx512 avx512.h
