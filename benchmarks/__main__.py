@@ -10,7 +10,7 @@ from statistics import median
 from time import perf_counter
 
 from . import machine, report
-from .peers import SAVED, Races, process
+from .peers import SAVED, Races, floors, process
 from .results import RACES, Cell, Filters
 from .tasks import BITS, LAYOUTS
 
@@ -35,7 +35,7 @@ def _arguments() -> argparse.Namespace:
     add("--layouts", nargs="+", default=(), choices=LAYOUTS)
     add("--match", nargs="+", default=(), help="text in a cell's name; sweep: rows or models")
     add("--implementation", choices=["native", "xla"], help="force ours; the default chooses")
-    add("--only", choices=["ours", "peers"], help=f"for tuning: peers' times are kept in {SAVED}")
+    add("--reuse", action="store_true", help=f"for tuning: pick the peers to time from {SAVED}")
     add("--write", action="store_true", help=f"time everything and write {report.PAGE}")
     arguments = parser.parse_args()
     if arguments.write and sum(map(bool, vars(arguments).values())) > 1:
@@ -51,18 +51,13 @@ def main() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["BENCHMARK_IMPLEMENTATION"] = arguments.implementation or ""
 
-    races = Races(filters, arguments.only)
-    if arguments.only == "peers":
-        list(races.run())
-        print(f"read bandwidth {races.bandwidth / 1e9:.1f} GB/s; refused: {sorted(races.refused)}")
-        return
-
+    races = Races(filters, arguments.reuse)
     facts = process("ours").submit(machine.describe).result()
     timings = []
     for timing in races.run():
         timings.append(timing)
-        print(report.line(timing, races.bandwidth), flush=True)
-    cells: list[Cell] = [*timings, *races.floors(timings)]
+        print(report.line(timing), flush=True)
+    cells: list[Cell] = [*timings, *floors(timings)]
     # Filters on cells are for tuning, where these suites run only when they are named.
     for suite in OWN if filters == Filters() else filters.suites:
         if suite in OWN:
@@ -73,17 +68,15 @@ def main() -> None:
         raise SystemExit("No cell matches these filters.")
 
     if races.readings:
-        best, usual = races.bandwidth / 1e9, median(races.readings) / 1e9
-        facts["Read bandwidth"] = f"{best:.1f} GB/s at best, used for floors; median {usual:.1f}"
+        low, usual, high = (pick(races.readings) / 1e9 for pick in (min, median, max))
+        facts["Read bandwidth"] = f"{usual:.1f} GB/s (from {low:.1f} to {high:.1f} during the run)"
     if races.refused:
         facts["Not counted, for a wrong result"] = ", ".join(sorted(races.refused))
-    if arguments.only:
-        facts["Peers"] = f"saved earlier in {SAVED}, so these ratios are for tuning only"
     facts["Duration"] = f"{perf_counter() - start:.0f} s"
     print("", *(f"{name}: {value}" for name, value in facts.items()), "", sep="\n")
     print(report.summaries(cells))
     if arguments.write:
-        report.write(cells, facts, races.bandwidth)
+        report.write(cells, facts)
 
 
 if __name__ == "__main__":

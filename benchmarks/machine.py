@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .timing import ROTATION_BYTES, clock
+from .timing import ROTATION_BYTES, clock, settle
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -46,7 +46,7 @@ def _data() -> np.ndarray:
 
 
 def read_bandwidth() -> float:
-    """Bytes a second on all cores: the fastest pass of the fastest of several ways to read."""
+    """Bytes a second on all cores: the fastest of several ways to read."""
     data = _data()
     parts, memcmp = np.split(data, CORES), ctypes.CDLL(None).memcmp
 
@@ -61,4 +61,6 @@ def read_bandwidth() -> float:
             lambda: data @ data[0],
             lambda: data[:, 0].copy() @ data,
         ]
-        return data.nbytes / min(clock(way) for way in ways for _ in range(4))
+        seconds = min(clock(way) for way in ways)
+    settle()
+    return data.nbytes / seconds

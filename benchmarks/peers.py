@@ -1,7 +1,8 @@
 """The suites that race us against every peer.
 
-Each library lives in one process for the whole run. They take turns on each set of weights, so
-that the times in a ratio are seconds apart and see the same machine.
+Each library lives in one process for the whole run. A first race finds each cell's fastest peers.
+Those and our layouts then take short turns, round after round, because the speed of a shared
+machine drifts within seconds. Only the medians of those turns are reported.
 """
 
 import json
@@ -9,18 +10,23 @@ import math
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 from .machine import read_bandwidth
-from .results import Figure, Filters, Timing, duration
+from .results import Figure, Filters, Timing
 from .tasks import BITS, FLOATS, Task, tasks
-from .timing import race
+from .timing import Times, forget, race, turn
 
 # Usually the fastest first, so that the slow spellings of the rest are dropped early.
 PEERS = ("onnxruntime", "torch", "jnp", "numpy")
 SAVED = Path("build/benchmark-peers.json")
+ROUNDS = 5
+FINALISTS = 3  # At most, and only those within CLOSE of the fastest.
+CLOSE = 1.35
 BANDWIDTH_SHARE = {"f32": 0.85, "bf16": 0.85, "q8a": 0.75, "q4a": 0.75, "i8": 0.75}
 
 
@@ -51,84 +57,92 @@ def _selected(filters: Filters) -> Iterator[Task]:
             yield replace(task, rows=rows)
 
 
+class Runner(NamedTuple):
+    library: str
+    task: Task
+    name: str
+    layers: int
+
+
+def _take_turns(runners: list[Runner], rows: int) -> tuple[dict[Runner, float], float]:
+    """Each runner's median time, and for one row the median read bandwidth meanwhile."""
+    samples: dict[Runner, list[float]] = {runner: [] for runner in runners}
+    readings = []
+    for i in range(ROUNDS):
+        for runner in runners[:: -1 if i % 2 else 1]:
+            library, task, name, layers = runner
+            job = process(library).submit(turn, library, task, rows, name, layers, i == 0)
+            samples[runner].append(job.result())
+        if rows == 1:
+            readings.append(process("numpy").submit(read_bandwidth).result())
+    for library in {runner.library for runner in runners}:
+        process(library).submit(forget).result()
+    return {runner: median(times) for runner, times in samples.items()}, median(readings or [0])
+
+
 class Races:
-    def __init__(self, filters: Filters, only: str | None) -> None:
-        self.filters, self.only = filters, only
+    def __init__(self, filters: Filters, reuse: bool) -> None:
+        self.filters = filters
         self.readings: list[float] = []
-        self._fastest_product = 0.0
         self.refused: set[str] = set()
-        # Seconds by cell, library and spelling.
+        # The first races, by cell and library.
         self._saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
-        self._times: dict[str, dict[str, dict[str, float]]] = self._saved if only == "ours" else {}
+        self._times = self._saved if reuse else {}
 
-    @property
-    def bandwidth(self) -> float:
-        """The fastest reading seen. One-row products count: a floor that they beat is no floor."""
-        return max([self._fastest_product, *self.readings])
+    def _ranked(self, task: Task, rows: int) -> list[tuple[float, Runner]]:
+        found = []
+        for library, source in _entrants(task):
+            times = Times(**self._times.get(source.label(rows), {}).get(library, {}))
+            for name, seconds in times.seconds.items():
+                found.append((seconds, Runner(library, source, name, times.layers.get(name, 1))))
+        return sorted(found, key=lambda pair: pair[0])
 
-    def _best(self, task: Task, rows: int) -> tuple[float, str]:
-        found = [
-            (seconds, f"{library} {spelling}")
-            for library, source in _entrants(task)
-            for spelling, seconds in self._times.get(source.label(rows), {})
-            .get(library, {})
-            .items()
-        ]
-        return min(found, default=(math.inf, "none"))
-
-    def _time_peers(self, task: Task) -> None:
-        """Time the peers that have no time yet, and save them for `--only ours`."""
+    def _race_peers(self, task: Task) -> None:
         for library, source in _entrants(task):
             known = {m: self._times.setdefault(source.label(m), {}) for m in task.rows}
             if rows := tuple(m for m in task.rows if library not in known[m]):
-                to_beat = {m: self._best(source, m)[0] for m in rows}
+                to_beat = {m: best for m in rows for best, _ in self._ranked(source, m)[:1]}
                 job = process(library).submit(race, library, replace(source, rows=rows), to_beat)
                 for m, times in job.result().items():
-                    known[m][library] = times.seconds
+                    known[m][library] = asdict(times)
                     self.refused |= {f"{library} {name} ({source.format})" for name in times.wrong}
                 SAVED.parent.mkdir(exist_ok=True)
                 SAVED.write_text(json.dumps(self._saved | self._times, indent=1))
 
     def run(self) -> Iterator[Timing]:
         for task in _selected(self.filters):
-            if 1 in task.rows:  # On a shared machine it drifts, so look each time.
-                self.readings.append(process("numpy").submit(read_bandwidth).result())
-            self._time_peers(task)
-            if self.only == "peers":
-                for rows in task.rows:
-                    seconds, name = self._best(task, rows)
-                    print(f"{task.label(rows):36}{duration(seconds):>10}  {name}", flush=True)
-            else:
-                yield from self._cells(task)
+            self._race_peers(task)
+            layouts = self.filters.layouts if task.op == "fc" else ()
+            results = process("ours").submit(race, "ours", task, {}, layouts).result()
+            for rows, times in results.items():
+                yield from self._cells(task, rows, times)
 
-    def _cells(self, task: Task) -> Iterator[Timing]:
-        layouts = self.filters.layouts if task.op == "fc" else ()
-        results = process("ours").submit(race, "ours", task, {}, layouts).result()
-        for rows, times in results.items():
-            if times.wrong:
-                raise SystemExit(
-                    f"jax_biasfc disagrees with NumPy: {task.label(rows)} {times.wrong}"
-                )
-            peer_seconds, peer = self._best(task, rows)
-            flops = 2 * rows * math.prod(task.shape) if rows >= 16 else 0
-            for layout, seconds in sorted(times.seconds.items()):
-                if rows == 1 and task.format in FLOATS:
-                    rate = task.bytes / min(seconds, peer_seconds)
-                    self._fastest_product = max(self._fastest_product, rate)
-                label = f"{task.label(rows)} {layout}".strip()
-                yield Timing(
-                    task.suite(rows),
-                    label,
-                    seconds,
-                    peer,
-                    peer_seconds,
-                    task.bytes,
-                    flops,
-                    rows == 1,
-                )
+    def _cells(self, task: Task, rows: int, checked: Times) -> Iterator[Timing]:
+        if checked.wrong:
+            raise SystemExit(f"jax_biasfc disagrees with NumPy: {task.label(rows)} {checked.wrong}")
+        ranked = self._ranked(task, rows)
+        peers = [runner for first, runner in ranked[:FINALISTS] if first <= CLOSE * ranked[0][0]]
+        ours = [Runner("ours", task, n, checked.layers.get(n, 1)) for n in sorted(checked.seconds)]
+        seconds, bandwidth = _take_turns(peers + ours, rows)
+        best = min(peers, key=seconds.__getitem__)
+        if rows == 1:
+            if task.format in FLOATS:  # A floor that a product beats is no floor.
+                bandwidth = max(bandwidth, task.bytes / min(seconds.values()))
+            self.readings.append(bandwidth)
+        for runner in ours:
+            yield Timing(
+                task.suite(rows),
+                f"{task.label(rows)} {runner.name}".strip(),
+                seconds[runner],
+                f"{best.library} {best.name}",
+                seconds[best],
+                task.bytes,
+                flops=2 * rows * math.prod(task.shape) if rows >= 16 else 0,
+                floor=task.bytes / bandwidth if rows == 1 else 0,
+            )
 
-    def floors(self, cells: list[Timing]) -> Iterator[Figure]:
-        for cell in cells:
-            if cell.one_row and (goal := BANDWIDTH_SHARE.get(cell.label.split()[0])):
-                share = cell.bytes / cell.seconds / self.bandwidth
-                yield Figure("floor", cell.label, share, goal, at_least=True)
+
+def floors(cells: list[Timing]) -> Iterator[Figure]:
+    for cell in cells:
+        if cell.floor and (goal := BANDWIDTH_SHARE.get(cell.label.split()[0])):
+            yield Figure("floor", cell.label, cell.floor / cell.seconds, goal, at_least=True)

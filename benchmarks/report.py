@@ -16,12 +16,12 @@ cell at {CAP}. In the last suites the only peer is plain `jax.numpy`.
 A cell such as `q4 768x3072 M=16 nk` names the format, K x N, the rows and the layout: `kn` is
 `[K, N]` and `nk` is `[N, K]`. `q8` and `q4` are quantized weights in groups of 32, `q8a` and `q4a`
 also quantize the activations, and `i8` is `fc_int8`. The floor is the weights' bytes, scales
-included, over the read bandwidth.
+included, over the read bandwidth measured beside that cell.
 """
 
 
-def line(cell: Cell, bandwidth: float) -> str:
-    c = cell.columns(bandwidth)
+def line(cell: Cell) -> str:
+    c = cell.columns()
     if not isinstance(cell, Timing):
         return "{Cell:52}{Value:>8}  {Target:16}{Met:5}{Detail}".format(**c).rstrip()
     c["Floor"] = c["Floor"] and f"floor {c['Floor']}"
@@ -34,7 +34,7 @@ def run_suite(module: str, filters: Filters) -> list[Cell]:
     cells = []
     for cell in importlib.import_module(f".{module}", __package__).run(filters):
         cells.append(cell)
-        print(line(cell, 0), flush=True)
+        print(line(cell), flush=True)
     return cells
 
 
@@ -55,7 +55,7 @@ def summaries(cells: Sequence[Cell]) -> str:
     return table([summary(name, group) for name, group in by_suite(cells).items()])
 
 
-def write(cells: Sequence[Cell], facts: dict[str, str], bandwidth: float) -> None:
+def write(cells: Sequence[Cell], facts: dict[str, str]) -> None:
     parts = [
         INTRODUCTION,
         "".join(f"- {name}: {value}\n" for name, value in facts.items()),
@@ -65,7 +65,7 @@ def write(cells: Sequence[Cell], facts: dict[str, str], bandwidth: float) -> Non
     for name, group in by_suite(cells).items():
         title = SUITES[name].title
         parts.append(f"## {title if '_' in title else title[0].upper() + title[1:]}\n")
-        parts.append(table([cell.columns(bandwidth) for cell in group]))
+        parts.append(table([cell.columns() for cell in group]))
     PAGE.parent.mkdir(exist_ok=True)
     PAGE.write_text("\n".join(parts))
     _plot([cell for cell in cells if isinstance(cell, Timing)], facts["CPU"])

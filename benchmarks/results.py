@@ -66,20 +66,20 @@ class Timing:
     peer_seconds: float
     bytes: int = 0
     flops: int = 0
-    one_row: bool = False
+    floor: float = 0  # The time to read the bytes, for one row.
     cliff: str = ""
 
     @property
     def ratio(self) -> float:
         return self.peer_seconds / self.seconds
 
-    def columns(self, bandwidth: float) -> dict[str, str]:
+    def columns(self) -> dict[str, str]:
         rate = f"{self.bytes / self.seconds / 1e9:.1f} GB/s" if self.bytes else ""
         return {
             "Cell": self.label,
             "Time": duration(self.seconds),
             "Rate": f"{self.flops / self.seconds / 1e9:.0f} GFLOP/s" if self.flops else rate,
-            "Floor": duration(self.bytes / bandwidth) if self.one_row else "",
+            "Floor": duration(self.floor) if self.floor else "",
             "Best peer": self.peer,
             "Its time": duration(self.peer_seconds),
             "Ratio": f"{self.ratio:.2f}",
@@ -103,7 +103,7 @@ class Figure:
         """Above 1 when the limit is broken."""
         return self.limit / self.value if self.at_least else self.value / self.limit
 
-    def columns(self, bandwidth: float) -> dict[str, str]:
+    def columns(self) -> dict[str, str]:
         return {
             "Cell": self.label,
             "Value": f"{self.value:.3f}",

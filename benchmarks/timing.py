@@ -4,9 +4,10 @@ import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ ROTATION_BYTES = 200e6  # Several times a last-level cache, so that weights come
 MAX_COPIES = 256  # Reached only by the sweep's smallest layers, which live in cache anyway.
 CHAIN_SECONDS = 2e-3  # Shorter calls are chained, so that dispatch is a percent or two.
 MAX_CHAIN = 16
-REPEAT_SECONDS = 0.06
+REPEAT_SECONDS = 0.025
 
 # A call runs some layers to completion and returns the result of each.
 Call = Callable[[], Sequence[Any]]
@@ -35,6 +36,7 @@ class Times:
     """Seconds a layer by spelling, and the spellings refused for a wrong result."""
 
     seconds: dict[str, float] = field(default_factory=dict)
+    layers: dict[str, int] = field(default_factory=dict)  # In a chain, where that was faster.
     wrong: list[str] = field(default_factory=list)
 
 
@@ -86,13 +88,47 @@ def _layer_seconds(call: Call) -> float:
 def _repeat(call: Call) -> float:
     samples: list[float] = []
     start = perf_counter()
-    while len(samples) < 3 or perf_counter() - start < REPEAT_SECONDS:
+    while perf_counter() - start < REPEAT_SECONDS * (1 if len(samples) >= 3 else 4):
         samples.append(_layer_seconds(call))
     return median(samples)
 
 
+def settle() -> None:
+    """Wait until this process's thread pools have stopped spinning, and leave the cores idle."""
+    for _ in range(500):
+        before = process_time()
+        sleep(0.002)
+        if process_time() - before < 0.0005:
+            return
+
+
+@lru_cache(maxsize=2)  # A library enters a cell in two formats at the most.
+def _spellings(library: str, task: Task) -> dict[str, Spelling]:
+    module = importlib.import_module(f".contenders.{library}", __package__)
+    return {spelling.name: spelling for spelling in module.spellings(task)}
+
+
+_calls: dict[tuple[Any, ...], Call] = {}
+
+
+def turn(library: str, task: Task, rows: int, name: str, layers: int, first: bool) -> float:
+    """One turn of a spelling that `race` has checked: seconds a layer."""
+    key = (library, task, rows, name)
+    if first:
+        _calls[key] = _spellings(library, replace(task, rows=()))[name].build(rows, layers)
+        _calls[key]()
+    seconds = _repeat(_calls[key])
+    settle()
+    return seconds
+
+
 # Seconds a weight, by (spelling, format, rows), of spellings that lost badly on a smaller layer.
 _hopeless: dict[tuple[str, str, int], float] = {}
+
+
+def forget() -> None:
+    """Free the weights that finished turns hold."""
+    _calls.clear()
 
 
 def race(
@@ -104,7 +140,8 @@ def race(
     those, or from the library's own best, keeps its probe's time and is not repeated.
     """
     module = importlib.import_module(f".contenders.{library}", __package__)
-    spellings: list[Spelling] = [s for s in module.spellings(task) if not names or s.name in names]
+    known = _spellings(library, replace(task, rows=()))
+    spellings = [spelling for name, spelling in known.items() if not names or name in names]
     to_numpy = getattr(module, "to_numpy", np.asarray)
     size = math.prod(task.shape)
 
@@ -153,9 +190,12 @@ def race(
             chain = spelling.build(rows, layers)
             if not first_call(chain, expected)[1]:
                 raise RuntimeError(f"{library} {name} is wrong in a chain: {task.label(rows)}")
-            times.seconds[name] = _repeat(chain)
-            if library != "ours" and times.seconds[name] > 1.1 * seconds:  # Chaining hurt the peer.
-                times.seconds[name] = min(times.seconds[name], _repeat(call))
+            times.seconds[name], times.layers[name] = _repeat(chain), layers
+            hurt = library != "ours" and times.seconds[name] > 1.1 * seconds
+            if hurt and (alone := _repeat(call)) < times.seconds[name]:
+                times.seconds[name], times.layers[name] = alone, 1
         return times
 
-    return {rows: race_rows(rows) if spellings else Times() for rows in task.rows}
+    results = {rows: race_rows(rows) if spellings else Times() for rows in task.rows}
+    settle()
+    return results
