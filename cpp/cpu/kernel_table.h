@@ -40,8 +40,10 @@ struct ProductKernel {
   void (*finish)(const Product&, const Block&, Sums);
 };
 
-// `prepare` writes at most `word_bytes * (depth + kPreparedPadding)` bytes for each row.
+// `prepare` has room for `depth + kPreparedPadding` words in each row, and for rows up to a
+// multiple of kPreparedRowStep.
 constexpr int kPreparedPadding = 96;
+constexpr int kPreparedRowStep = 16;
 
 // The largest x, w or result, in elements, of one product for the `tiny` kernel.
 constexpr int kTinyElements = 1024;

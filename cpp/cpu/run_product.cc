@@ -40,12 +40,14 @@ Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_byte
   const int64_t rows = BlockRows(p);
   const int64_t blocks = p.groups * CeilDiv(p.rows, rows) *
                          CeilDiv(p.columns, kernel.wide ? kWideColumns : kernel.column_step);
-  // A slice is worth a thread's while, and its sums take at most 1/64 of its weights' bytes.
-  const int64_t shallowest =
-      Max(64 * rows * kernel.word_bytes, (64 << 10) / p.columns) / weight_bytes;
+  // A slice is worth a thread's while, and its sums take at most 1/32 of its weights' bytes.
+  const int64_t shallowest = Max((rows <= 6 && p.depth < 2048 ? 8 : 32) * rows * kernel.word_bytes,
+                                 (64 << 10) / p.columns) /
+                             weight_bytes;
   const int64_t wanted =
       blocks < kEnoughBlocks ? Max(kEnoughBlocks / blocks, Min(p.depth / kMaxDepth, 64)) : 1;
-  const int64_t slices = Clamp(p.depth / shallowest, 1, wanted);
+  int64_t slices = 1;
+  while (2 * slices <= Min(wanted, p.depth / shallowest)) slices *= 2;
   const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), 64);
   const int64_t passes = CeilDiv(slice_depth, Min(kMaxDepth, kMaxPrepared / rows));
   return {rows, Max(CeilDiv(p.depth, slice_depth), 1), slice_depth,
@@ -125,8 +127,8 @@ class ProductJob {
 
     thread_local Scratch scratch;
     thread_local Prepared prepared;
-    const int64_t x_bytes =
-        RoundUp(split_.rows * (split_.depth + kPreparedPadding) * kernel_.word_bytes, 64);
+    const int64_t x_bytes = RoundUp(split_.rows, kPreparedRowStep) *
+                            (split_.depth + kPreparedPadding) * kernel_.word_bytes;
     char* x = scratch.Reserve(x_bytes + (slices_ ? 0 : SumsBytes()));
     const Sums sums = slices_ ? SliceSums(strip, block.column) : Sums{x + x_bytes, stride_};
     for (int64_t row = 0; row < block.rows; ++row) {

@@ -61,7 +61,6 @@ BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) {
   return U32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
 }
 
-BFC_INLINE U32 ByteMadd(U32 w, U32 x, U32 sums) { return IntMadd(w ^ kTopBits, x, sums); }
 BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) { return IntMadd(w, x, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
 

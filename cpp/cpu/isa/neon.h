@@ -59,7 +59,6 @@ BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) {
 #endif
 }
 
-BFC_INLINE U32 ByteMadd(U32 w, U32 x, U32 sums) { return IntMadd(w, x, sums); }
 BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) { return IntMadd(w, x, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
 

@@ -54,8 +54,6 @@ BFC_INLINE Halves ToF16(F32 v) {
 // The product of two int8 values fits in int16, where even baseline CPUs can multiply vectors.
 constexpr int kIntDepth = 2;
 constexpr int kWeightOffset = 0;
-using I16 = Vector<int16_t>;
-using U16 = Vector<uint16_t>;
 
 BFC_INLINE U32 LoadAlongDepth(const int8_t* p) {
   return U32(__builtin_convertvector(LoadBits<Vector<int8_t, 8>>(p), I16));
@@ -69,14 +67,10 @@ BFC_INLINE U32 LoadAcrossRows(const int8_t* p, int64_t step) {
 BFC_INLINE U32 AddPairs(U16 v) { return U32((I32(U32(v) << 16) >> 16) + (I32(v) >> 16)); }
 BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) { return sums + AddPairs(U16(w) * U16(x)); }
 
-// Sums of two neighbouring products, which fit in int16 because x is never -128.
-BFC_INLINE U16 PairProducts(U32 w, U32 x) {
-  const auto low = [](U32 v) { return U16(I16(U16(v) << 8) >> 8); };
-  const auto high = [](U32 v) { return U16(I16(v) >> 8); };
-  return low(w) * low(x) + high(w) * high(x);
+BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) {
+  const U16 low = U16(I16(U16(x) << 8) >> 8), high = U16(I16(x) >> 8);
+  return U32(U16(sums) + (U16(w) & 0xff) * low + (U16(w) >> 8) * high);
 }
-BFC_INLINE U32 ByteMadd(U32 w, U32 x, U32 sums) { return sums + AddPairs(PairProducts(w, x)); }
-BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) { return U32(U16(sums) + PairProducts(w, x)); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return AddPairs(U16(sums)); }
 
 }  // namespace bfc::cpu::BFC_ISA

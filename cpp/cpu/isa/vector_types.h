@@ -18,10 +18,9 @@
 //   LoadAcrossRows(p, step)  the lanes from kIntDepth rows of weights, `step` apart
 //   IntMadd(w, x, sums)      adds each lane's dot product to its sum, wrapping around
 //
-// For quantized activations, a lane holds four bytes, and those of x lie within +-127:
+// For 4-bit weights, a lane holds four bytes: from 0 to 15 in w, and signed in x.
 //
-//   ByteMadd(w, x, sums)     the same on signed bytes, as if w had kWeightOffset added
-//   NibbleMadd(w, x, sums)   the same on w from 0 to 15, for up to 8 steps, in any form of sums
+//   NibbleMadd(w, x, sums)   adds each lane's dot product, for up to 8 steps, to any form of sums
 //   NibbleTotals(sums)       that form as int32
 
 #pragma once
@@ -45,6 +44,8 @@ using F32 = Vector<float>;
 using F64 = Vector<double>;
 using I32 = Vector<int32_t>;
 using U32 = Vector<uint32_t>;
+using I16 = Vector<int16_t>;
+using U16 = Vector<uint16_t>;
 using Halves = Vector<uint16_t, kVectorBytes / 2>;  // as many lanes as F32
 using Bytes = Vector<int8_t, kVectorBytes / 4>;     // likewise
 

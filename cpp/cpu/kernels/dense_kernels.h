@@ -3,25 +3,41 @@
 #pragma once
 
 #include "cpu/kernels/dot_product.h"
+#include "cpu/kernels/lane_product.h"
 #include "cpu/kernels/row_major_product.h"
 
 namespace bfc::cpu::BFC_ISA {
 
-// Leaves `prepare` and `finish` to the caller.
+// Leaves `finish` to the caller.
 template <class Kind, class Element>
 ProductKernel DenseKernel(const Product& p, int64_t rows) {
   using Word = typename Kind::Word;
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(Word);
+  kernel.prepare = PrepareRows<Kind>;
   kernel.add = AddSums<Word>;
   kernel.column_step = Max(kStripColumns<Kind>, 64);
-  kernel.wide = !p.transpose_w || rows > kMaxDotRows;
+  kernel.wide = true;
   kernel.accumulate =
       p.transpose_w ? AccumulateTransposed<Kind, Element> : AccumulateRowMajor<Kind, Element>;
+  // Rare pairs of types, such as narrow weights in a float64 product, stop at the general kernels.
   if constexpr (sizeof(Word) == 4 || sizeof(Element) == 8) {
-    if (!kernel.wide) {
-      kernel.column_step = kDotColumns;
-      kernel.accumulate = AccumulateDots<Kind, Element>;
+    if (!p.transpose_w && rows <= kOuterTile.rows && p.columns > 64) {
+      WithConstant<kOuterTile.rows>(
+          rows, [&](auto count) { kernel.accumulate = AccumulateStreams<Kind, Element, count>; });
+    } else if (p.transpose_w && rows <= Kind::kDot.rows) {
+      WithConstant<Kind::kDot.rows>(rows, [&](auto count) {
+        kernel.accumulate = AccumulateDots<Kind, Element, count>;
+        kernel.column_step = DotWidth<Kind>(count) * kLanes<Word>;
+      });
+      kernel.wide = false;
+    } else if (p.transpose_w && rows <= kMaxLaneRows<Kind>) {
+      WithConstant<kMaxRowVectors>(CeilDiv(rows, kLanes<Word>), [&](auto count) {
+        kernel.prepare = PrepareLanes<Kind, count>;
+        kernel.accumulate = AccumulateLanes<Kind, Element, count>;
+      });
+      kernel.column_step = kLaneColumnStep;
+      kernel.wide = false;
     }
   }
   return kernel;

@@ -12,7 +12,6 @@ ProductKernel Choose(const Product& p, int64_t rows) {
   WithElements<T>(p.w, [&](auto* w) {
     kernel = DenseKernel<FloatKind<T>, std::decay_t<decltype(*w)>>(p, rows);
   });
-  kernel.prepare = PrepareFloats<T>;
   kernel.finish = FinishFloats<T>;
   return kernel;
 }

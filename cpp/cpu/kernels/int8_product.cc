@@ -6,18 +6,6 @@
 namespace bfc::cpu::BFC_ISA {
 namespace {
 
-void Prepare(const Product& p, const Block& block, void* x) {
-  using Value = std::conditional_t<kIntDepth == 2, int16_t, int8_t>;
-  const int64_t stride = PreparedStride<IntKind>(block), depth = block.depth;
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const int8_t* __restrict from =
-        static_cast<const int8_t*>(p.x.data) + XOffset(p, block) + row * p.depth;
-    Value* __restrict to = static_cast<Value*>(x) + row * stride * kIntDepth;
-    for (int64_t k = 0; k < depth; ++k) to[k] = from[k];
-    __builtin_memset(to + depth, 0, (RoundUp(depth, kDepthStep) - depth) * sizeof(Value));
-  }
-}
-
 // What kWeightOffset has added to every sum of a row.
 uint32_t Excess(const Product& p, Block block, int64_t row) {
   if (kWeightOffset == 0 || p.depth == 0) return 0;
@@ -86,7 +74,6 @@ void Finish(const Product& product, const Block& block, Sums sums) {
 
 ProductKernel ChooseInt8(const Int8Product& p, int64_t rows) {
   ProductKernel kernel = DenseKernel<IntKind, int8_t>(p, rows);
-  kernel.prepare = Prepare;
   kernel.finish = Finish;
   return kernel;
 }

@@ -14,6 +14,9 @@ struct FloatKind {
   static constexpr int kDepth = 1;
   static constexpr Tile kDot = kDotTile;
 
+  static BFC_INLINE void Prepare(Input x, int64_t offset, int64_t count, T* to) {
+    Convert(x, offset, count, to);
+  }
   static BFC_INLINE V MultiplyAdd(V w, V x, V sums) { return Madd(w, x, sums); }
   template <class Element>
   static BFC_INLINE V AlongDepth(const Element* p) {
@@ -31,11 +34,39 @@ struct IntKind {
   using V = U32;
   static constexpr int kDepth = kIntDepth;
   static constexpr Tile kDot = kIntDotTile;
+  using Value = std::conditional_t<kDepth == 2, int16_t, int8_t>;
 
+  static BFC_INLINE void Prepare(Input x, int64_t offset, int64_t count, Word* words) {
+    const int8_t* __restrict from = static_cast<const int8_t*>(x.data) + offset;
+    char* __restrict to = reinterpret_cast<char*>(words);
+    for (int64_t k = 0; k < count; ++k) StoreBits(to + k * sizeof(Value), Value{from[k]});
+  }
   static BFC_INLINE V MultiplyAdd(V w, V x, V sums) { return IntMadd(w, x, sums); }
   static BFC_INLINE V AlongDepth(const int8_t* p) { return LoadAlongDepth(p); }
   static BFC_INLINE V AcrossRows(const int8_t* p, int64_t step) { return LoadAcrossRows(p, step); }
 };
+
+// tile[r][c] += w(c) * x(r). The shorter side is held in registers while the longer passes by.
+template <class Kind, class X, class W, class V, int kRows, int kWidth>
+BFC_INLINE void MultiplyTile(X x, W w, V (&tile)[kRows][kWidth]) {
+  constexpr bool kHoldX = kRows < kWidth;
+  V held[kHoldX ? kRows : kWidth];
+  BFC_UNROLL for (int i = 0; i < (kHoldX ? kRows : kWidth); ++i) held[i] = kHoldX ? x(i) : w(i);
+  BFC_UNROLL for (int j = 0; j < (kHoldX ? kWidth : kRows); ++j) {
+    const V passing = kHoldX ? w(j) : x(j);
+    BFC_UNROLL for (int i = 0; i < (kHoldX ? kRows : kWidth); ++i) {
+      V& sum = kHoldX ? tile[i][j] : tile[j][i];
+      sum = Kind::MultiplyAdd(kHoldX ? passing : held[i], kHoldX ? held[i] : passing, sum);
+    }
+  }
+}
+
+template <class V, int kRows, int kWidth>
+BFC_INLINE void Clear(V (&tile)[kRows][kWidth]) {
+  BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+    BFC_UNROLL for (int c = 0; c < kWidth; ++c) tile[r][c] = V{};
+  }
+}
 
 // A matrix in memory. `stride` counts elements.
 template <class T>
@@ -85,6 +116,11 @@ BFC_INLINE Rows<const Element> WeightRows(const Product& p, const Block& block) 
                        : Rows<const Element>{matrix, p.columns}.From(block.k, block.column);
 }
 
+template <class Element>
+BFC_INLINE const Element* WeightsEnd(const Product& p) {
+  return static_cast<const Element*>(p.w.data) + p.stack * p.depth * p.columns;
+}
+
 // Calls `visit(first, count)` on the fewest tiles of at most kMax rows, as even as they can be,
 // with `count` a compile-time constant. A tile of one or two rows would leave the FMA pipes idle.
 template <int kMax, class Visit>
@@ -97,14 +133,17 @@ BFC_INLINE void ForRowTiles(int first, int end, Visit visit) {
   }
 }
 
-template <class T>
-void PrepareFloats(const Product& p, const Block& block, void* x) {
-  const Rows<T> rows = {static_cast<T*>(x), PreparedStride<FloatKind<T>>(block)};
-  const int64_t offset = XOffset(p, block), padded = RoundUp(block.depth, kDepthStep);
+template <class Kind>
+void PrepareRows(const Product& p, const Block& block, void* x) {
+  const Rows<typename Kind::Word> rows = {static_cast<typename Kind::Word*>(x),
+                                          PreparedStride<Kind>(block)};
+  const int64_t offset = XOffset(p, block), words = RoundUp(block.depth, kDepthStep) / Kind::kDepth;
   for (int64_t row = 0; row < block.rows; ++row) {
-    Convert(p.x, offset + row * p.depth, block.depth, rows[row]);
-    for (int64_t k = RoundUp(block.depth, kLanes<T>); k < padded; k += kLanes<T>)
-      Store(rows[row] + k, Vector<T>{});
+    for (int64_t k = words - kDepthStep / Kind::kDepth; k < words;
+         k += kLanes<typename Kind::Word>) {
+      Store(rows[row] + k, typename Kind::V{});
+    }
+    Kind::Prepare(p.x, offset + row * p.depth, block.depth, rows[row]);
   }
 }
 

@@ -7,30 +7,23 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// A strip is the columns of one register tile, widened and laid end to end, to stay in L1.
+// A strip is the columns of one register tile, widened and laid end to end. A few strips, of
+// kPackedSteps steps in all, stay in L1 while every row of x passes by.
 template <class Kind>
 constexpr int kStripColumns = kOuterTile.width * kLanes<typename Kind::Word>;
 template <class Kind>
-constexpr int kStripSteps = Min(256, (16 << 10) / (kOuterTile.width * kVectorBytes));
-template <class Kind>
-using Strip = typename Kind::V[kStripSteps<Kind>][kOuterTile.width];
+using Step = typename Kind::V[kOuterTile.width];
+constexpr int kPackedSteps = Min(256, (32 << 10) / (kOuterTile.width * kVectorBytes));
 
 // sums += x . w, where `weights(step, v)` gives the v-th vector of a step.
 template <class Kind, int kRows, int kWidth, class Weights, class Word = typename Kind::Word>
 BFC_INLINE void OuterTile(Rows<const Word> x, Weights weights, int64_t steps, Rows<Word> sums) {
   using V = typename Kind::V;
   V tile[kRows][kWidth];
-  BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-    BFC_UNROLL for (int v = 0; v < kWidth; ++v) tile[r][v] = V{};
-  }
+  Clear(tile);
   _Pragma("GCC unroll 4") for (int64_t step = 0; step < steps; ++step) {
-    V w[kWidth];
-    BFC_UNROLL for (int v = 0; v < kWidth; ++v) w[v] = weights(step, v);
-    BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-      const V value = Splat(LoadBits<Word>(x[r] + step));
-      BFC_UNROLL for (int v = 0; v < kWidth; ++v) tile[r][v] =
-          Kind::MultiplyAdd(w[v], value, tile[r][v]);
-    }
+    MultiplyTile<Kind>([&](int r) { return Splat(LoadBits<Word>(x[r] + step)); },
+                       [&](int v) { return weights(step, v); }, tile);
   }
   BFC_UNROLL for (int r = 0; r < kRows; ++r) {
     BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
@@ -40,66 +33,89 @@ BFC_INLINE void OuterTile(Rows<const Word> x, Weights weights, int64_t steps, Ro
   }
 }
 
-template <class Kind, int kRows, class Word = typename Kind::Word>
-__attribute__((noinline)) void StripTile(Rows<const Word> x, const Strip<Kind>& strip,
-                                         int64_t steps, Rows<Word> sums) {
-  OuterTile<Kind, kRows, kOuterTile.width>(
-      x, [&](int64_t step, int v) { return strip[step][v]; }, steps, sums);
-}
-
-// The cache lines of weights that a later strip will read: `runs` runs of `lines`, `stride` bytes
-// apart. They are fetched a few at a time between tiles, so that memory works while we multiply.
+// The weights that the next strips will read: `runs` runs of `bytes`, `stride` bytes apart. They
+// are fetched a few at a time between tiles, so that memory works while we multiply.
 struct Upcoming {
   uintptr_t address = 0;
-  int64_t stride = 0;
-  int runs = 0, lines = 0;
-  int line = 0;
+  int64_t stride = 0, runs = 0, bytes = 0;
+  int64_t offset = 0;
 
-  BFC_INLINE void Fetch(int count) {
-    for (; count > 0 && runs > 0; --count) {
-      Prefetch(address + line * kCacheLine);
-      if (++line == lines) line = 0, --runs, address += stride;
+  static constexpr int kPiece = 4 * kCacheLine;
+
+  BFC_INLINE int64_t Pieces() const { return runs * CeilDiv(bytes, kPiece); }
+  BFC_INLINE void Fetch(int pieces) {
+    Upcoming at = *this;
+    for (; pieces > 0 && at.runs > 0; --pieces) {
+      const uintptr_t last = at.address + bytes - 1, first = at.address + at.offset;
+      BFC_UNROLL for (int i = 0; i < kPiece; i += kCacheLine) {
+        if (i < bytes) Prefetch(first + i);
+      }
+      if ((at.offset += kPiece) >= bytes) {
+        Prefetch(last);  // A run that starts within a line ends in one more.
+        at.offset = 0, --at.runs, at.address += stride;
+      }
     }
+    *this = at;
   }
 };
 
-// Multiplies the rows from `first` on by a strip.
-template <class Kind, class Word = typename Kind::Word>
-BFC_INLINE void StripTiles(Rows<const Word> x, int first, int rows, const Strip<Kind>& strip,
-                           int64_t steps, Rows<Word> sums, Upcoming upcoming, int share) {
-  ForRowTiles<kOuterTile.rows>(first, rows, [&](int row, auto count) {
+// Part of a block's weights, counted from the block's start.
+struct Region {
+  int64_t k, depth, column, columns;
+};
+
+// Multiplies a tile of rows by each strip, and fetches `share` upcoming lines before each.
+template <class Kind, int kRows, class Word = typename Kind::Word>
+__attribute__((noinline)) void StripTiles(Rows<const Word> x, const Step<Kind>* strip,
+                                          int64_t strips, int64_t steps, Rows<Word> sums,
+                                          Upcoming& upcoming, int share) {
+  for (; strips > 0; --strips, strip += steps, sums.data += kStripColumns<Kind>) {
     upcoming.Fetch(share);
-    StripTile<Kind, count>(x.From(row, 0), strip, steps, sums.From(row, 0));
-  });
+    OuterTile<Kind, kRows, kOuterTile.width>(
+        x, [&](int64_t step, int v) { return strip[step][v]; }, steps, sums);
+  }
 }
 
-// Any format: `weights.Pack(k, depth, column, strip)` fills a strip, and
-// `weights.Lines(k, depth, column)` says what that will read.
+// Any format: `weights.Pack(region, strips)` fills strips of `steps` steps at the most, and
+// `weights.Lines(region)` says what that will read.
 template <class Kind, class Weights>
-void PackedProduct(const Block& block, const void* prepared, const Weights& weights, Sums sums) {
-  constexpr int kColumns = kStripColumns<Kind>, kDepth = kStripSteps<Kind> * Kind::kDepth;
+void PackedProduct(const Block& block, const void* prepared, const Weights& weights, int steps,
+                   Sums sums) {
+  const int64_t most_depth = steps * Kind::kDepth,
+                most_columns = kPackedSteps / steps * kStripColumns<Kind>;
   const auto x = PreparedRows<Kind>(block, prepared);
-  const int tiles = CeilDiv(block.rows, kOuterTile.rows);
-  alignas(kCacheLine) Strip<Kind> strip;
-  for (int64_t k = 0; k < block.depth; k += kDepth) {
-    const int64_t depth = Min(kDepth, block.depth - k);
-    for (int64_t column = 0; column < block.columns; column += kColumns) {
-      weights.Pack(k, depth, column, strip);
-      const Upcoming next = column + kColumns < block.columns
-                                ? weights.Lines(k, depth, column + kColumns)
-                                : weights.Lines(k + depth, depth, 0);
-      StripTiles<Kind>(x.From(0, k / Kind::kDepth), 0, block.rows, strip,
-                       CeilDiv(depth, Kind::kDepth),
-                       RowsOf<typename Kind::Word>(sums).From(0, column), next,
-                       CeilDiv(next.runs * next.lines, tiles));
-    }
+  const auto region = [&](int64_t k, int64_t column) {
+    return Region{k, Min(most_depth, block.depth - k), column,
+                  Min(most_columns, block.columns - column)};
+  };
+  alignas(kCacheLine) Step<Kind> packed[kPackedSteps];
+  for (Region now = region(0, 0), next; now.depth > 0; now = next) {
+    const int64_t end = now.column + now.columns;
+    next = end < block.columns ? region(now.k, end) : region(now.k + now.depth, 0);
+    weights.Pack(now, packed);
+    Upcoming upcoming = next.depth > 0 ? weights.Lines(next) : Upcoming{};
+    const int64_t strips = CeilDiv(now.columns, kStripColumns<Kind>);
+    const int share = CeilDiv(upcoming.Pieces(), strips * CeilDiv(block.rows, kOuterTile.rows));
+    ForRowTiles<kOuterTile.rows>(0, block.rows, [&](int row, auto rows) {
+      StripTiles<Kind, rows>(
+          x.From(row, now.k / Kind::kDepth), packed, strips, CeilDiv(now.depth, Kind::kDepth),
+          RowsOf<typename Kind::Word>(sums).From(row, now.column), upcoming, share);
+    });
   }
+}
+
+// The lines of `runs` runs of `count` elements, from row `row` and column `column` on.
+template <class Element>
+BFC_INLINE Upcoming LinesOf(Rows<const Element> w, int64_t row, int64_t runs, int64_t column,
+                            int64_t count) {
+  constexpr int64_t kBytes = sizeof(Element);
+  return {Address(w[row] + column), w.stride * kBytes, runs, count * kBytes};
 }
 
 // Fills `steps` of a strip, rounded up to a vector, from `weights(column, step)`, which gives a
 // vector along the depth.
 template <class Kind, class Weights>
-BFC_INLINE void PackTransposed(Weights weights, int64_t first, int64_t steps, Strip<Kind>& strip) {
+BFC_INLINE void PackTransposed(Weights weights, int64_t first, int64_t steps, Step<Kind>* strip) {
   constexpr int kCount = kLanes<typename Kind::Word>;
   for (int v = 0; v < kOuterTile.width; ++v) {
     for (int64_t step = first; step < steps; step += kCount) {
@@ -115,13 +131,14 @@ BFC_INLINE void PackTransposed(Weights weights, int64_t first, int64_t steps, St
 template <class Kind, class Element>
 struct TransposedWeights {
   Rows<const Element> w;
-  int64_t columns;
 
-  void Pack(int64_t k, int64_t depth, int64_t column, Strip<Kind>& strip) const {
+  void Pack(Region region, Step<Kind>* strip) const {
     constexpr int kRun = kLanes<typename Kind::Word> * Kind::kDepth;
     // Columns beyond the last repeat it. Their sums are never stored.
     const Element* rows[kStripColumns<Kind>];
-    for (int i = 0; i < kStripColumns<Kind>; ++i) rows[i] = w[Min(column + i, columns - 1)] + k;
+    for (int i = 0; i < kStripColumns<Kind>; ++i)
+      rows[i] = w[region.column + Min(i, region.columns - 1)] + region.k;
+    const int64_t depth = region.depth;
     const int64_t whole = depth / kRun * kRun, steps = whole / Kind::kDepth;
     PackTransposed<Kind>(
         [&](int i, int64_t step) { return Kind::AlongDepth(rows[i] + step * Kind::kDepth); }, 0,
@@ -135,17 +152,13 @@ struct TransposedWeights {
                          steps + 1, strip);
   }
 
-  Upcoming Lines(int64_t k, int64_t depth, int64_t column) const {
-    constexpr int64_t kBytes = sizeof(Element);
-    return {Address(w.data) + (column * w.stride + k) * kBytes, w.stride * kBytes,
-            kStripColumns<Kind>, static_cast<int>(CeilDiv(depth * kBytes, kCacheLine))};
-  }
+  Upcoming Lines(Region r) const { return LinesOf(w, r.column, r.columns, r.k, r.depth); }
 };
 
 template <class Kind, class Element>
 void AccumulateTransposed(const Product& p, const Block& block, const void* x, Sums sums) {
-  const TransposedWeights<Kind, Element> weights = {WeightRows<Element>(p, block), block.columns};
-  PackedProduct<Kind>(block, x, weights, sums);
+  const TransposedWeights<Kind, Element> weights = {WeightRows<Element>(p, block)};
+  PackedProduct<Kind>(block, x, weights, kPackedSteps, sums);
 }
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -26,22 +26,18 @@ struct FloatActivations {
   static BFC_INLINE void Multiply(const X* const (&x)[kRows], const Vectors (&w)[kWidth],
                                   int64_t block, const int8_t* zero_point, int64_t group, Add add) {
     F32 tile[kRows][kWidth], zero[kWidth];
-    BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-      zero[v] = w[v].Zero(kZeroPoints ? zero_point : nullptr, group);
-      BFC_UNROLL for (int r = 0; r < kRows; ++r) tile[r][v] = F32{};
-    }
+    Clear(tile);
+    BFC_UNROLL for (int v = 0; v < kWidth; ++v) zero[v] =
+        w[v].Zero(kZeroPoints ? zero_point : nullptr, group);
     _Pragma("GCC unroll 1") for (int word = 0; word < Vectors::kWords; ++word) {
       BFC_UNROLL for (int i = 0; i < Vectors::kCodes; ++i) {
-        F32 codes[kWidth];
-        BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-          codes[v] = __builtin_convertvector(Code<kBits>(w[v].Words(block, word), i), F32);
-          if (kZeroPoints) codes[v] -= zero[v];
-        }
-        BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-          const F32 value = Splat(x[r][block].values[word * Vectors::kCodes + i]);
-          BFC_UNROLL for (int v = 0; v < kWidth; ++v) tile[r][v] =
-              Madd(codes[v], value, tile[r][v]);
-        }
+        const auto value = [&](int r) {
+          return Splat(x[r][block].values[word * Vectors::kCodes + i]);
+        };
+        const auto code = [&](int v) {
+          return __builtin_convertvector(Code<kBits>(w[v].Words(block, word), i), F32) - zero[v];
+        };
+        MultiplyTile<FloatKind<float>>(value, code, tile);
       }
     }
     BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
@@ -50,9 +46,17 @@ struct FloatActivations {
   }
 };
 
-// A block of x, rounded to int8.
+// A block of x, rounded to int8. Where 8-bit weights are multiplied as pairs of int16, so is x.
+template <int kBits>
 struct RoundedBlock {
-  int8_t codes[kBlock];
+  static constexpr bool kPairs = kBits == 8 && kIntDepth == 2;
+  using Code = std::conditional_t<kPairs, int16_t, int8_t>;
+  static constexpr int kSteps = kBlock * sizeof(Code) / 4;
+
+  // A word of weights splits most cheaply into its even and its odd bytes.
+  static constexpr int Source(int i) { return kPairs ? i / 4 * 4 + i % 2 * 2 + i % 4 / 2 : i; }
+
+  Code codes[kBlock];  // codes[i] is that of value Source(i)
   float step;
   float minus_sum;  // of the codes, for taking offsets and zero points out of a product
 };
@@ -60,9 +64,12 @@ struct RoundedBlock {
 template <int kBitsOfCode>
 struct Int8Activations {
   static constexpr int kBits = kBitsOfCode;
-  static constexpr Tile kTile = kIntPanelTile;
+  // The masks for nibbles take the registers of a row or two.
+  static constexpr Tile kTile = {
+      kBits == 4 && kIntPanelTile.rows > 4 ? kIntPanelTile.rows - 2 : kIntPanelTile.rows,
+      kIntPanelTile.width};
   using Vectors = PanelVector<kBits>;
-  using X = RoundedBlock;
+  using X = RoundedBlock<kBits>;
 
   static BFC_INLINE int64_t RowBytes(const Block& block) {
     return CeilDiv(block.depth, kBlock) * sizeof(X);
@@ -72,35 +79,39 @@ struct Int8Activations {
   static BFC_INLINE void Multiply(const X* const (&x)[kRows], const Vectors (&w)[kWidth],
                                   int64_t block, const int8_t* zero_point, int64_t group, Add add) {
     U32 tile[kRows][kWidth];
-    BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-      BFC_UNROLL for (int v = 0; v < kWidth; ++v) tile[r][v] = U32{};
-    }
-    BFC_UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
-      U32 codes[kWidth];
-      BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-        // Flipping a nibble's top bit adds 8, which makes it unsigned.
-        codes[v] = InRegister(
-            kBits == 8 ? w[v].Words(block, quad)
-                       : (w[v].Words(block, quad / 2) ^ 0x88888888) >> (quad % 2 * 4) & 0x0f0f0f0f);
-      }
-      BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-        const U32 value = Splat(LoadBits<uint32_t>(x[r][block].codes + 4 * quad));
-        BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-          tile[r][v] = InRegister(kBits == 8 ? ByteMadd(codes[v], value, tile[r][v])
-                                             : NibbleMadd(codes[v], value, tile[r][v]));
-        }
-      }
+    Clear(tile);
+    BFC_UNROLL for (int step = 0; step < X::kSteps; ++step) {
+      const auto value = [&](int r) {
+        return Splat(LoadBits<uint32_t>(x[r][block].codes + step * kBlock / X::kSteps));
+      };
+      MultiplyTile<Int8Activations>(value, [&](int v) { return Codes(w[v], block, step); }, tile);
     }
     constexpr float kOffset = kBits == 8 ? kWeightOffset : 8;
-    BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-      const F32 offset = w[v].Zero(zero_point, group) + kOffset;
-      BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-        // These integers stay below 2^24, so floats hold them exactly.
-        const F32 total =
-            __builtin_convertvector(I32(kBits == 8 ? tile[r][v] : NibbleTotals(tile[r][v])), F32);
-        add(r, v, Madd(offset, Splat(x[r][block].minus_sum), total) * x[r][block].step);
+    const auto finish = [&](auto has_offset) __attribute__((always_inline)) {
+      BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+        const F32 offset = w[v].Zero(zero_point, group) + kOffset;
+        BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+          // These integers stay below 2^24, so floats hold them exactly.
+          F32 total =
+              __builtin_convertvector(I32(kBits == 8 ? tile[r][v] : NibbleTotals(tile[r][v])), F32);
+          if (has_offset) total = Madd(offset, Splat(x[r][block].minus_sum), total);
+          add(r, v, total * x[r][block].step);
+        }
       }
-    }
+    };
+    zero_point || kOffset != 0 ? finish(std::true_type{}) : finish(std::false_type{});
+  }
+
+  static BFC_INLINE U32 Codes(const Vectors& w, int64_t block, int step) {
+    const U32 words = w.Words(block, step * Vectors::kWords / X::kSteps);
+    // Flipping a code's top bit adds half its range, which makes it unsigned.
+    if (kBits == 4) return (words ^ 0x88888888) >> (step % 2 * 4) & 0x0f0f0f0f;
+    if (X::kPairs) return U32(I16(step % 2 ? U16(words) : U16(words) << 8) >> 8);
+    return words ^ 0x01010101u * kWeightOffset;
+  }
+
+  static BFC_INLINE U32 MultiplyAdd(U32 w, U32 x, U32 sums) {
+    return kBits == 8 ? IntMadd(w, x, sums) : NibbleMadd(w, x, sums);
   }
 };
 
@@ -151,7 +162,7 @@ void PanelProduct(const QuantizedProduct& p, const Block& block, const void* pre
   static_assert(kColumns % kPanel == 0);
   // One tile prefetches just ahead of itself. Several share out the next panels.
   const int64_t tiles = CeilDiv(block.rows, kRows), pace = CeilDiv(kBlockBytes, tiles);
-  const int64_t start = tiles == 1 ? 1024 : kColumns * p.words * sizeof(uint32_t);
+  const int64_t start = tiles == 1 ? 2048 : kColumns * p.words * sizeof(uint32_t);
   for (int64_t column = 0; column < block.columns; column += kColumns) {
     int64_t ahead = start;
     ForRowTiles<kRows>(0, block.rows, [&](int row, auto rows) {

@@ -13,7 +13,8 @@ using Float = FloatKind<float>;
 constexpr int kMaxPanelRows = 2 * kPanelTile.rows;
 
 // Takes the same steps as `round_activations` in Python, so that both round every value alike.
-void RoundBlock(const float* x, RoundedBlock& to) {
+template <int kBits>
+void RoundBlock(const float* x, RoundedBlock<kBits>& to) {
   constexpr int kCount = kBlock / kFloatLanes;
   // Compared as integers, NaN is larger than infinity, and so is never lost.
   const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
@@ -33,14 +34,15 @@ void RoundBlock(const float* x, RoundedBlock& to) {
     Store(codes + i * kFloatLanes, __builtin_convertvector(rounded, I32));
     sum += rounded;
   }
-  for (int i = 0; i < kBlock; ++i) to.codes[i] = codes[i];
+  for (int i = 0; i < kBlock; ++i) to.codes[i] = codes[to.Source(i)];
   to.step = largest * static_cast<float>(1.0 / 127);
   to.minus_sum = -SumLanes(sum);
 }
 
+template <int kBits>
 void PrepareRounded(const Product& p, const Block& block, void* x) {
   constexpr int kStep = 16 * kBlock;
-  auto* to = static_cast<RoundedBlock*>(x);
+  auto* to = static_cast<RoundedBlock<kBits>*>(x);
   for (int64_t row = 0; row < block.rows; ++row) {
     for (int64_t k = 0; k < block.depth; k += kStep) {
       alignas(kCacheLine) float values[kStep];
@@ -59,7 +61,7 @@ Upcoming CodeLines(const QuantizedProduct& p, int64_t matrix, int64_t n, int pan
   using Vectors = PanelVector<kBits>;
   return {Address(Vectors::At(p, matrix, n).codes) + k / kBlock * Vectors::kBlockBytes,
           p.words * kPanel * static_cast<int64_t>(sizeof(uint32_t)), panels,
-          static_cast<int>(CeilDiv(count, kBlock) * Vectors::kWords)};
+          CeilDiv(count, kBlock) * Vectors::kBlockBytes};
 }
 
 // For PackedProduct, with the sum over K.
@@ -68,7 +70,8 @@ struct ForwardWeights {
   const QuantizedProduct& p;
   const Block& block;
 
-  void Pack(int64_t k, int64_t depth, int64_t column, Strip<Float>& strip) const {
+  void Pack(Region region, Step<Float>* strip) const {
+    const auto [k, depth, column, columns] = region;
     for (int v = 0; v < kOuterTile.width; ++v) {
       const auto w =
           PanelVector<kBits>::At(p, block.matrix, block.column + column + v * kFloatLanes);
@@ -84,7 +87,8 @@ struct ForwardWeights {
     }
   }
 
-  Upcoming Lines(int64_t k, int64_t depth, int64_t column) const {
+  Upcoming Lines(Region region) const {
+    const auto [k, depth, column, columns] = region;
     return CodeLines<kBits>(p, block.matrix, block.column + column,
                             CeilDiv(kStripColumns<Float>, kPanel), block.k + k, depth);
   }
@@ -96,7 +100,8 @@ struct BackwardWeights {
   const QuantizedProduct& p;
   const Block& block;
 
-  void Pack(int64_t n, int64_t depth, int64_t column, Strip<Float>& strip) const {
+  void Pack(Region region, Step<Float>* strip) const {
+    const auto [n, depth, column, columns] = region;
     constexpr int kBlocks = CeilDiv(kStripColumns<Float>, kBlock);
     const int64_t k = block.column + column;
     int64_t blocks[kBlocks], groups[kBlocks];
@@ -116,7 +121,8 @@ struct BackwardWeights {
     }
   }
 
-  Upcoming Lines(int64_t n, int64_t depth, int64_t column) const {
+  Upcoming Lines(Region region) const {
+    const auto [n, depth, column, columns] = region;
     return CodeLines<kBits>(p, block.matrix, block.k + n, CeilDiv(depth, kPanel),
                             block.column + column, kStripColumns<Float>);
   }
@@ -124,7 +130,8 @@ struct BackwardWeights {
 
 template <class Weights>
 void AccumulatePacked(const Product& p, const Block& block, const void* x, Sums sums) {
-  PackedProduct<Float>(block, x, Weights{static_cast<const QuantizedProduct&>(p), block}, sums);
+  PackedProduct<Float>(block, x, Weights{static_cast<const QuantizedProduct&>(p), block},
+                       kPackedSteps, sums);
 }
 
 template <int kBits>
@@ -132,7 +139,7 @@ ProductKernel Choose(const QuantizedProduct& p, int64_t rows) {
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(float);
   kernel.column_step = kWidePanelTile * kFloatLanes;
-  kernel.prepare = p.quantize_x ? PrepareRounded : PrepareFloats<float>;
+  kernel.prepare = p.quantize_x ? PrepareRounded<kBits> : PrepareRows<Float>;
   kernel.add = AddSums<float>;
   kernel.finish = FinishFloats<float>;
   if (p.quantize_x) {

@@ -6,133 +6,130 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// How many rows of weights make a band. Memory is fastest with few streams, but each band costs a
-// pass over the sums, which more rows of x make dearer.
-BFC_INLINE int64_t BandDepth(const Product& p, int64_t rows, int64_t most) {
-  if (p.columns <= 64) return most;  // The rows are so short that the band is one stream.
-  return Min(rows <= 2 ? 8 : rows <= kOuterTile.rows ? 16 : RoundUp(2 * rows, 32), most);
-}
+// For PackedProduct. A strip that passes the last column reads on into the next row, where there
+// is one: lanes never mix, and those sums are not stored.
+template <class Kind, class Element>
+struct RowMajorWeights {
+  static constexpr int kColumns = kStripColumns<Kind>, kCount = kLanes<typename Kind::Word>;
 
-template <class Kind, class Element, class Word = typename Kind::Word>
-struct Band {
-  using V = typename Kind::V;
-  static constexpr int kColumns = kStripColumns<Kind>;
-  static constexpr int64_t kBytes = sizeof(Element);
-
-  Rows<const Word> x;
   Rows<const Element> w;
-  Rows<Word> sums;
-  int64_t depth, columns;
+  const Element* end;  // of all the weights
 
-  BFC_INLINE V At(int64_t step, int64_t column) const {
-    return Kind::AcrossRows(w[step * Kind::kDepth] + column, w.stride);
-  }
-
-  // Where to prefetch for `column`, in bytes from it: further along the band, or in the next one.
-  BFC_INLINE int64_t Ahead(int64_t column, int64_t bytes) const {
-    return bytes +
-           (column * kBytes + bytes < columns * kBytes ? 0 : (depth * w.stride - columns) * kBytes);
-  }
-
-  // One tile holds all the rows, so the weights go straight to registers. Returns the columns done.
-  template <int kRows>
-  __attribute__((noinline)) int64_t Stream() const {
-    constexpr int kWidth =
-        kRows * 4 <= kOuterTile.rows * kOuterTile.width - 4 ? 4 : kOuterTile.width;
-    constexpr int kStep = kWidth * kLanes<Word>,
-                  kPerLine = Max(1, kCacheLine / (kLanes<Word> * kBytes));
-    const Band band = *this;  // Stores to the sums cannot change a local.
-    int64_t column = 0;
-    for (; column + kStep <= band.columns; column += kStep) {
-      const int64_t ahead = band.Ahead(column, 384);
-      const auto weights = [&](int64_t step, int v) {
-        const int64_t at = column + v * kLanes<Word>;
-        BFC_UNROLL for (int i = 0; i < Kind::kDepth; ++i) {
-          if (v % kPerLine == 0) Prefetch(Address(band.w[step * Kind::kDepth + i] + at) + ahead);
-        }
-        return band.At(step, at);
-      };
-      OuterTile<Kind, kRows, kWidth>(band.x, weights, band.depth / Kind::kDepth,
-                                     band.sums.From(0, column));
-    }
-    return column;
-  }
-
-  // The first tile reads the weights from memory, and leaves them in a strip for the others.
-  __attribute__((noinline)) void FirstTile(int64_t column, Strip<Kind>& strip) const {
-    const Band band = *this;
-    const auto weights = [&](int64_t step, int v) {
-      return strip[step][v] = band.At(step, column + v * kLanes<Word>);
-    };
-    OuterTile<Kind, kOuterTile.rows, kOuterTile.width>(band.x, weights, band.depth / Kind::kDepth,
-                                                       band.sums.From(0, column));
-  }
-
-  int64_t Share(int rows, Strip<Kind>& strip) const {
-    // Narrow strips share a cache line, and each of them fetches its part of the band's rows.
-    constexpr int kSharing = Max(1, kCacheLine / (kColumns * kBytes));
-    constexpr int kLines = CeilDiv(kColumns * kBytes, kCacheLine);
-    const int runs = CeilDiv(depth, kSharing),
-              share = CeilDiv(runs * kLines, CeilDiv(rows, kOuterTile.rows));
-    int64_t column = 0;
-    for (; column + kColumns <= columns; column += kColumns) {
-      const int64_t first = column / kColumns % kSharing * runs;
-      Upcoming upcoming = {Address(w.data) + (first * w.stride + column) * kBytes +
-                               Ahead(column, 2 * kLines * kCacheLine),
-                           w.stride * kBytes, runs, kLines};
-      upcoming.Fetch(share);
-      FirstTile(column, strip);
-      StripTiles<Kind>(x, kOuterTile.rows, rows, strip, depth / Kind::kDepth, sums.From(0, column),
-                       upcoming, share);
-    }
-    return column;
-  }
-
-  // What is left of a ragged band goes through zero-padded copies, with the same arithmetic.
-  void Edge(int rows, int64_t column, Strip<Kind>& strip) const {
-    const int64_t steps = CeilDiv(depth, Kind::kDepth);
-    for (; column < columns; column += kColumns) {
-      const int64_t count = Min(kColumns, columns - column);
-      for (int64_t step = 0; step < steps; ++step) {
-        Element padded[Kind::kDepth][kColumns] = {};
-        for (int64_t i = 0, k = step * Kind::kDepth; i < Kind::kDepth && k < depth; ++i, ++k) {
-          __builtin_memcpy(padded[i], w[k] + column, count * kBytes);
-        }
-        BFC_UNROLL for (int v = 0; v < kOuterTile.width; ++v) {
-          strip[step][v] = Kind::AcrossRows(&padded[0][0] + v * kLanes<Word>, kColumns);
+  void Pack(Region region, Step<Kind>* packed) const {
+    const int64_t steps = CeilDiv(region.depth, Kind::kDepth),
+                  strips = CeilDiv(region.columns, kColumns);
+    const Rows<const Element> from = w.From(region.k, region.column);
+    const int64_t reach = (Kind::kDepth - 1) * from.stride + strips * kColumns;
+    int64_t whole = region.depth / Kind::kDepth;
+    while (whole > 0 && end - from[(whole - 1) * Kind::kDepth] < reach) --whole;
+    // A cache line at a time: the rows may all fall in one set of L1, and evict each other.
+    constexpr int kTogether = Max(1, kCacheLine / (kColumns * sizeof(Element)));
+    const auto copy = [&](int64_t first, auto count) __attribute__((always_inline)) {
+      constexpr int kVectors = decltype(count)::value * kOuterTile.width;
+      const Element* row = from.data + first * kColumns;
+      Step<Kind>* to = packed + first * steps;
+      _Pragma("GCC unroll 4") for (int64_t step = 0; step < whole;
+                                   ++step, row += Kind::kDepth * from.stride) {
+        BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
+          to[v / kOuterTile.width * steps + step][v % kOuterTile.width] =
+              Kind::AcrossRows(row + v * kCount, from.stride);
         }
       }
-      StripTiles<Kind>(x, 0, rows, strip, steps, sums.From(0, column), {}, 0);
+    };
+    int64_t first = 0;
+    for (; first + kTogether <= strips; first += kTogether)
+      copy(first, std::integral_constant<int, kTogether>{});
+    for (; first < strips; ++first) copy(first, std::integral_constant<int, 1>{});
+    for (int64_t step = whole; step < steps; ++step) {
+      for (int64_t s = 0; s < strips; ++s) {
+        Element padded[Kind::kDepth * kColumns] = {};
+        for (int64_t i = 0, k = step * Kind::kDepth; i < Kind::kDepth && k < region.depth;
+             ++i, ++k) {
+          __builtin_memcpy(padded + i * kColumns, from[k] + s * kColumns,
+                           Min(kColumns, region.columns - s * kColumns) * sizeof(Element));
+        }
+        BFC_UNROLL for (int v = 0; v < kOuterTile.width; ++v) {
+          packed[s * steps + step][v] = Kind::AcrossRows(padded + v * kCount, kColumns);
+        }
+      }
     }
   }
+
+  Upcoming Lines(Region r) const { return LinesOf(w, r.k, r.depth, r.column, r.columns); }
 };
 
 template <class Kind, class Element>
-void AccumulateRowMajor(const Product& p, const Block& block, const void* prepared, Sums sums) {
+void AccumulateRowMajor(const Product& p, const Block& block, const void* x, Sums sums) {
+  // A shallow band reads long runs of each row, which memory likes. But each band costs a pass
+  // over the sums, which more rows of x make dearer.
+  const int steps = p.columns <= 64 ? kPackedSteps
+                                    : Min(block.rows <= 32   ? 32
+                                          : block.rows <= 64 ? 64
+                                                             : 128,
+                                          kPackedSteps);
+  PackedProduct<Kind>(
+      block, x,
+      RowMajorWeights<Kind, Element>{WeightRows<Element>(p, block), WeightsEnd<Element>(p)}, steps,
+      sums);
+}
+
+// Memory is fastest with about this many streams.
+constexpr int kStreams = 8;
+
+// When one tile holds all the rows of x, the weights go straight to registers. The depth is cut
+// into kStreams runs, and a band takes one row from each. That makes each stream long, which the
+// hardware prefetches far better than neighbouring short rows.
+template <class Kind, class Element, int kRows>
+void AccumulateStreams(const Product& p, const Block& block, const void* prepared, Sums sums) {
   using Word = typename Kind::Word;
-  // Rare pairs of types, such as narrow weights in a float64 product, do without kernels of their
-  // own.
-  constexpr bool kTuned = sizeof(Word) == 4 || sizeof(Element) == 8;
+  constexpr int kSteps = kStreams / Kind::kDepth, kValueBytes = sizeof(Word) / Kind::kDepth;
+  constexpr int kWidth = kRows <= 2 ? 4 : kOuterTile.width, kColumns = kWidth * kLanes<Word>;
   const auto x = PreparedRows<Kind>(block, prepared);
-  const auto w = WeightRows<Element>(p, block);
-  const int64_t most = BandDepth(p, block.rows, kStripSteps<Kind> * Kind::kDepth);
-  alignas(kCacheLine) Strip<Kind> strip;
-  for (int64_t k = 0; k < block.depth;) {
-    // An integer word that the depth leaves part empty becomes a band of its own.
-    const int64_t whole = Min(most, block.depth - k) / Kind::kDepth * Kind::kDepth;
-    const Band<Kind, Element> band = {x.From(0, k / Kind::kDepth), w.From(k, 0), RowsOf<Word>(sums),
-                                      whole ? whole : block.depth - k, block.columns};
-    int64_t done = 0;
-    if constexpr (kTuned) {
-      if (whole && block.rows > kOuterTile.rows) {
-        done = band.Share(block.rows, strip);
-      } else if (whole) {
-        WithConstant<kOuterTile.rows>(block.rows,
-                                      [&](auto rows) { done = band.template Stream<rows>(); });
+  const auto weights = WeightRows<Element>(p, block);
+  const auto totals = RowsOf<Word>(sums);
+  const int64_t run = CeilDiv(block.depth, kStreams), columns = block.columns;
+
+  for (int64_t first = 0; first < run; ++first) {
+    // x is zero beyond the depth.
+    Word values[kRows][kSteps];
+    BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+      BFC_UNROLL for (int i = 0; i < kStreams; ++i) {
+        __builtin_memcpy(reinterpret_cast<char*>(values[r]) + i * kValueBytes,
+                         reinterpret_cast<const char*>(x[r]) + (i * run + first) * kValueBytes,
+                         kValueBytes);
       }
     }
-    band.Edge(block.rows, done, strip);
-    k += band.depth;
+    const auto multiply = [&](Rows<const Element> band, int64_t column,
+                              int64_t stop) __attribute__((always_inline)) {
+      for (; column < stop; column += kColumns, band.data += kColumns) {
+        const auto at = [&](int64_t step, int v) {
+          return Kind::AcrossRows(band[step * Kind::kDepth] + v * kLanes<Word>, band.stride);
+        };
+        OuterTile<Kind, kRows, kWidth>(Rows<const Word>{values[0], kSteps}, at, kSteps,
+                                       totals.From(0, column));
+      }
+    };
+    // A tile may read on into the next row, as above. Where it cannot, it reads a padded copy.
+    const int64_t last = (kStreams - 1) * run + first;
+    const int64_t direct = last < block.depth
+                               ? Min(RoundUp(columns, kColumns),
+                                     (WeightsEnd<Element>(p) - weights[last]) / kColumns * kColumns)
+                               : 0;
+    constexpr int kCopied = 8 * kColumns;
+    Element copy[kStreams][kCopied];
+    for (int64_t column = 0, stop; column < columns; column = stop) {
+      Rows<const Element> band = {weights[first], run * weights.stride};
+      stop = direct;
+      if (column >= direct) {
+        stop = Min(column + kCopied, columns);
+        __builtin_memset(copy, 0, sizeof copy);
+        for (int64_t i = 0, k = first; k < block.depth; ++i, k += run) {
+          __builtin_memcpy(copy[i], weights[k] + column, (stop - column) * sizeof(Element));
+        }
+        band = {copy[0], kCopied};
+      }
+      multiply(band, column, stop);
+    }
   }
 }
 
