@@ -27,6 +27,7 @@ _ALLOWED_BY = {
     "avx2": ("portable", "avx2"),
     "avx512": ("portable", "avx2", "avx512"),
     "neon": ("portable", "neon"),
+    "neon_dot": ("portable", "neon", "neon_dot"),
 }
 _instruction_set = ""
 

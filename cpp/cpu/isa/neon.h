@@ -10,7 +10,11 @@
 
 namespace bfc::cpu::BFC_ISA {
 
+#if defined(__ARM_FEATURE_DOTPROD)
+constexpr const char* kName = "neon_dot";
+#else
 constexpr const char* kName = "neon";
+#endif
 
 // Four vectors span a panel, or a cache line of float32. 24 sums leave eight registers over.
 constexpr Tile kOuterTile = {6, 4};
