@@ -68,7 +68,8 @@ BFC_INLINE Vector<T> Load(const Element* p) {
   }
 }
 
-template <class T>
+// The condition keeps Clang from forming a vector of BF16 or F16, which it takes as an error.
+template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
 BFC_INLINE void Store(T* p, Vector<T> v) {
   StoreBits(p, v);
 }
