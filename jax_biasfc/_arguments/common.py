@@ -1,8 +1,9 @@
 """Checks that several ops share. Every message names the op, the argument and what it needs."""
 
+import functools
 import inspect
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -23,7 +24,21 @@ def jitted(fun: _Function) -> _Function:
         for name, parameter in inspect.signature(fun).parameters.items()
         if parameter.kind is parameter.KEYWORD_ONLY and name != "w_index"
     ]
-    return cast(_Function, jax.jit(fun, static_argnames=options))
+    compiled = jax.jit(fun, static_argnames=options)
+
+    @functools.wraps(fun)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return compiled(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            if str(error).startswith(f"{fun.__name__}: "):
+                raise
+            refusal = error
+        # jit refuses a string operand or an unhashable option before our checks can name it.
+        jax.eval_shape(lambda: fun(*args, **kwargs))
+        raise refusal
+
+    return cast(_Function, checked)
 
 
 def array(op: str, name: str, value: Any) -> Array:
@@ -31,14 +46,15 @@ def array(op: str, name: str, value: Any) -> Array:
     if not is_array and not hasattr(value, "__jax_array__"):
         got = "None" if value is None else f"a {type(value).__name__}"
         raise TypeError(f"{op}: {name} must be an array; got {got}")
-    value = jnp.asarray(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        value = jnp.asarray(value)
     if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
         raise TypeError(f"{op}: {name} must hold numbers; got {value.dtype}")
-    return value
+    return jnp.asarray(value)
 
 
 def one_of(op: str, name: str, value: Any, allowed: Collection[Any]) -> None:
-    if value not in allowed:
+    if not isinstance(value, Hashable) or value not in allowed:
         raise ValueError(f"{op}: {name} must be one of {tuple(allowed)}; got {value!r}")
 
 
@@ -53,7 +69,7 @@ def integer(op: str, name: str, value: Any) -> int:
 
 
 def flag(op: str, name: str, value: Any) -> bool:
-    if value not in (True, False):
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (True, False):
         raise TypeError(f"{op}: {name} must be True or False; got {value!r}")
     return bool(value)
 
