@@ -113,12 +113,17 @@ def transpose(cotangents: Sequence[Any], *values: Any, op: Op) -> list[Any]:
     """Serves `jax.linear_transpose` of an op itself."""
     operands = op.named(values)
     unknown = {name: v for name, v in operands.items() if ad.is_undefined_primal(v)}
-    if not op.is_linear_in(tuple(unknown)) or any(
-        other in unknown for name in unknown for other in op.LINEAR_IN[name]
+    if op.activation is not None or any(
+        other in unknown for name in unknown for other in op.LINEAR_IN.get(name, ())
     ):
         raise ValueError(f"{op.name}: cannot transpose, as {op} is not linear in {list(unknown)}")
     saved = {name: v for name, v in operands.items() if name not in unknown}
-    gradients = _pull_back(op, cotangents[0], saved, unknown)
+    if op.is_linear_in(tuple(unknown)):
+        gradients = _pull_back(op, cotangents[0], saved, unknown)
+    else:  # It has no backward rule of its own: a gradient's sum, or a pick from a stack.
+        zeros = {name: ad.zeros_like_aval(value.aval) for name, value in unknown.items()}
+        transposed = jax.linear_transpose(lambda inputs: op.steps(saved | inputs), zeros)
+        (gradients,) = transposed([ad.instantiate_zeros(g) for g in cotangents])
     return [gradients.get(name) for name in operands]
 
 

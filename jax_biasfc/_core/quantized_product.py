@@ -66,6 +66,11 @@ class QuantizedProduct(Product):
         }
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
+        # The sums are float32 in any case, so the kernels read no float64.
+        flat = {
+            name: array.astype(dtypes.FLOAT32) if array.dtype == dtypes.FLOAT64 else array
+            for name, array in flat.items()
+        }
         return ffi.call(
             "quantized",
             [flat.get(name) for name in ("x", "w", "w_scale", "w_zero", "index", "b")],
