@@ -80,11 +80,20 @@ def from_dict(arrays: Mapping[str, ArrayLike]) -> tuple[Packed, Layout]:
             raise ValueError(f"{op}: {name!r} must hold one integer; got {value!r}")
         return int(value.item())
 
+    def naturals(name: str, below: int) -> list[int]:
+        value = np.asarray(entry(name))
+        if (
+            value.ndim != 1
+            or value.dtype.kind not in "iu"
+            or any(v < 0 or v >= below for v in value.tolist())
+        ):
+            raise ValueError(f"{op}: {name!r} must list integers in [0, {below}); got {value!r}")
+        return value.tolist()
+
     _check_version(op, number("format_version"))
     options: dict[str, Any] = {name: number(name) for name in _NUMBERS}
     options["group_size"] = options["group_size"] or None
-    shape = tuple(np.asarray(entry("shape")).tolist())
-    dtype = bytes(np.asarray(entry("dtype")).tolist()).decode()
+    shape, dtype = tuple(naturals("shape", 2**31)), bytes(naturals("dtype", 128)).decode()
     layout = Layout.checked(op, shape, dtype, **options)
     codes, scale, zero_point = ARRAY_NAMES
     packed = Packed(

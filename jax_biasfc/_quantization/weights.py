@@ -80,10 +80,13 @@ class QuantizedWeights:
 
     def __repr__(self) -> str:
         layout = self._whole
-        # Leaves may be shardings, axes or other things that are not arrays.
-        is_data = len(getattr(self._packed.codes, "shape", ())) >= 3
+        try:
+            shape, contents = self.shape, f"nbytes={self.nbytes}"
+        except (AttributeError, IndexError, TypeError, ValueError):
+            # The leaves may be shardings, axes, gradients or anything else.
+            shape, contents = layout.shape, f"leaves={tuple(self._packed)}"
         fields = [
-            f"shape={self.shape if is_data else layout.shape}",
+            f"shape={shape}",
             f"dtype={layout.dtype.name}",
             f"bits={layout.bits}",
             f"group_size={layout.group_size}",
@@ -91,7 +94,7 @@ class QuantizedWeights:
             *["transpose_w=True"] * layout.transpose_w,
             *[f"w_num_col_dims={layout.w_num_col_dims}"] * (layout.w_num_col_dims != 1),
             *["quantize_activations=True"] * layout.quantize_activations,
-            f"nbytes={self.nbytes}" if is_data else f"leaves={tuple(self._packed)}",
+            contents,
         ]
         return f"QuantizedWeights({', '.join(fields)})"
 
@@ -104,6 +107,8 @@ class QuantizedWeights:
         ids = common.array("take", "ids", np.asarray(ids) if isinstance(ids, list) else ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"take: ids must be integers; got {ids.dtype}")
+        # Wrapping a negative id around must not overflow a narrow type.
+        ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
         return _take(self, ids, common.float_type("take", "dtype", dtype))
 
     def to_dict(self) -> dict[str, np.ndarray[Any, Any]]:
