@@ -22,7 +22,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "oracle")
 
 import helpers  # noqa: E402  (after the settings above)
 

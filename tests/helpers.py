@@ -5,8 +5,12 @@ import functools
 import os
 import re
 import types
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
 
 import jax_biasfc as bfc
 from jax_biasfc._core import ffi
@@ -65,3 +69,105 @@ def on_each_instruction_set(compiled, *args):
         with configured(instruction_set=name):
             results[name] = jax.device_get(compiled(*args))
     return results
+
+
+def compile_quickly(lowered):
+    """Compiles without optimizing XLA's own loops, which is most of what a small test costs."""
+    options = {}
+    if jax.default_backend() == "cpu":
+        options["xla_backend_optimization_level"] = 0
+        if jax.__version_info__ < (0, 11):
+            options["xla_cpu_use_fusion_emitters"] = False
+    return lowered.compile(options)
+
+
+def run(fun, *args):
+    """`fun(*args)` as one program, with NumPy results."""
+    return jax.device_get(compile_quickly(jax.jit(fun).lower(*args))(*args))
+
+
+def normal(rng, *shape, dtype=np.float32):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def integers(rng, *shape, dtype=np.float32):
+    """Values so small and round that sums of their products are exact in any order."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def assert_same_bits(actual, expected, message=""):
+    """Tells -0.0 from 0.0, but not one NaN from another."""
+
+    def compare(got, want):
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), message
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        np.testing.assert_array_equal(got, want, message)
+        np.testing.assert_array_equal(
+            np.signbit(got[got == 0]), np.signbit(want[got == 0]), message
+        )
+
+    jax.tree.map(compare, actual, expected)
+
+
+class Call(NamedTuple):
+    op: str
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+    returns: Any
+
+    def __str__(self):
+        described = jax.tree.map(lambda a: jax.typeof(a).str_short(), self.args)
+        return f"{self.op}{described} {self.options}"
+
+
+def call(op, *args, returns=jnp.float32, **options):
+    return Call(op, args, options, returns)
+
+
+def results_of(ops, calls, compile=compile_quickly):
+    """Runs `calls` in one program. Yields each with its result, for every instruction set."""
+
+    def program(all_args):
+        pairs = zip(calls, all_args, strict=True)
+        return [getattr(ops, c.op)(*args, **c.options) for c, args in pairs]
+
+    all_args = [c.args for c in calls]
+    lowered = jax.jit(program).lower(all_args)
+    compiled = compile(lowered)
+    if ops.name == "native":
+        assert len(kernels_in(compiled)) >= sum(out.size > 0 for out in lowered.out_info)
+    elif ops.name != "default":
+        assert not kernels_in(compiled)
+    for instruction_set, results in on_each_instruction_set(compiled, all_args).items():
+        for c, result in zip(calls, results, strict=True):
+            yield c, result, f"{c} on {instruction_set}"
+
+
+def check(ops, calls):
+    """Compares the type, shape and values of each call's result with NumPy's in float64."""
+    expected = {id(c): getattr(oracle, c.op)(*c.args, **c.options) for c in calls}
+    for c, result, message in results_of(ops, calls):
+        assert result.dtype == c.returns, message
+        expected[id(c)].check(result, message)
+
+
+def check_like_reference(fun, *args):
+    """Asserts that `fun(ops, *args)` is the same by the primitive as by the reference.
+
+    The comparison is exact, so `args` should come from `integers`.
+    """
+    expected = run(functools.partial(fun, ops_for("reference")), *args)
+    assert any(np.any(leaf) for leaf in jax.tree.leaves(expected))
+    for name in ("default", "native"):
+        lowered = jax.jit(functools.partial(fun, ops_for(name))).lower(*args)
+        compiled = compile_quickly(lowered)
+        if name == "native":
+            assert kernels_in(compiled)
+            assert "dot_general" not in lowered.as_text()
+        for instruction_set, results in on_each_instruction_set(compiled, *args).items():
+            for (path, got), want in zip(
+                jax.tree.leaves_with_path(results), jax.tree.leaves(expected), strict=True
+            ):
+                message = f"{name} on {instruction_set}, result {jax.tree_util.keystr(path)}"
+                np.testing.assert_array_equal(got, want, message, strict=True)

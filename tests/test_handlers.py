@@ -1,0 +1,134 @@
+"""The custom-call targets, called as an exported program calls them.
+
+The good calls pin each target's operands and attributes, which are a stored format. The bad ones
+must come back as errors, and leave the process running.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import run
+from jax import ShapeDtypeStruct as Spec
+
+# CUDA shares these checks, but its targets take one more result.
+pytestmark = pytest.mark.cpu
+
+ABSENT = np.zeros(0, np.int8)
+NONE, RELU = np.int32(0), np.int32(1)
+
+
+def full(shape, value=1, dtype=np.float32):
+    return np.full(shape, value, dtype)
+
+
+VIEW, CHANNELS = full((2, 3, 4, 5), 2), full((2, 4), 3)
+# For each target: operands, results with their right values, and attributes.
+GOOD = {
+    "dense": (
+        {"x": full((1, 2, 3)), "w": full((1, 3, 4)), "index": ABSENT, "b": full(4, 2)},
+        {"out": full((1, 2, 4), 5)},
+        {"transpose_w": False, "activation": RELU},
+    ),
+    "int8": (
+        {
+            "x": full((1, 2, 3), 1, np.int8),
+            "w": full((1, 4, 3), 1, np.int8),
+            "index": ABSENT,
+            "b": full(4, 2, np.int32),
+            "scale": full(4, 0.5),
+        },
+        {"out": full((1, 2, 4), 3, np.int8)},
+        {"transpose_w": True, "activation": NONE, "rounding": np.int32(2)},
+    ),
+    "quantized": (
+        {
+            "x": full((1, 2, 32)),
+            "codes": full((1, 1, 4, 16), 0x33333333, np.int32),
+            "scale": full((1, 1, 1, 16), 0.5),
+            "zero_point": full((1, 1, 1, 16), 1, np.int8),
+            "index": full(1, 2**31 - 1, np.int32),
+            "b": full(4),
+        },
+        {"out": full((1, 2, 4), 33)},
+        {
+            "bits": np.int32(4),
+            "group_size": np.int64(32),
+            "sum_over_n": False,
+            "quantize_x": False,
+            "activation": NONE,
+        },
+    ),
+    "bias_add": ({"x": VIEW, "b": CHANNELS}, {"out": VIEW + 3}, {"activation": NONE}),
+    "axpy": (
+        {"x": VIEW, "y": VIEW + 5, "scale": CHANNELS},
+        {"out": VIEW + 11},
+        {"activation": NONE},
+    ),
+    "bias_grad": ({"g": VIEW}, {"sums": full((2, 4), 30)}, {}),
+    "axpy_grad": (
+        {"g": VIEW, "x": VIEW + 5, "scale": CHANNELS},
+        {"sums": full((2, 4), 210), "dx": VIEW * 3},
+        {},
+    ),
+}
+
+
+def send(target, **changes):
+    operands, results, attributes = (
+        {name: changes.get(name, value) for name, value in part.items()} for part in GOOD[target]
+    )
+    types = [Spec(result.shape, result.dtype) for result in results.values()]
+    handler = jax.ffi.ffi_call(f"jax_biasfc_{target}", types)
+    return run(lambda *args: handler(*args, **attributes), *operands.values())
+
+
+@pytest.mark.parametrize("target", GOOD)
+def test_good_call(target):
+    for result, expected in zip(send(target), GOOD[target][1].values(), strict=True):
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("target", GOOD)
+def test_each_buffer_is_checked(target):
+    operands, results, _ = GOOD[target]
+    for name, good in (operands | results).items():
+        shape = list(good.shape)
+        shape[-2 if good.ndim == 4 else -1] += 32
+        longer = np.zeros(shape, good.dtype)
+        for bad in (longer, good[None], np.zeros(good.shape if good.size else 1, np.int16)):
+            with pytest.raises(jax.errors.JaxRuntimeError, match=r"jax_biasfc: .* must have"):
+                send(target, **{name: bad})
+
+
+@pytest.mark.parametrize(
+    ("target", "changes", "message"),
+    [
+        ("dense", {"activation": np.int32(5)}, "activation"),
+        ("dense", {"activation": np.int64(0)}, "decode"),
+        ("dense", {"transpose_w": True}, "w must have shape"),
+        ("dense", {"x": full((0, 2, 3))}, "groups of x"),
+        ("dense", {"w": full((2, 3, 4))}, "a matrix for each group"),
+        ("dense", {"w": full((0, 3, 4)), "index": full(1, 0, np.int32)}, "at least one"),
+        ("int8", {"rounding": np.int32(-1)}, "rounding"),
+        ("int8", {"activation": np.int32(3)}, "activation"),
+        ("int8", {"scale": ABSENT}, "scale must have shape"),
+        ("int8", {"out": full((1, 2, 4), 0, np.int32)}, "takes no scale"),
+        (
+            "int8",
+            {"x": full((1, 2, 2**17), 0, "i1"), "w": full((1, 4, 2**17), 0, "i1")},
+            "overflow",
+        ),
+        ("quantized", {"bits": np.int32(0)}, "bits"),
+        ("quantized", {"bits": np.int32(8)}, "codes must have shape"),
+        ("quantized", {"group_size": np.int64(-32)}, "group_size"),
+        ("quantized", {"sum_over_n": True, "quantize_x": True}, "quantize_x"),
+        ("bias_add", {"activation": np.int32(-1)}, "activation"),
+        ("bias_add", {"out": VIEW.astype(jnp.bfloat16)}, "the result must have one of the types"),
+        ("axpy_grad", {"scale": ABSENT}, "come together"),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
+)
+def test_bad_combination(target, changes, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        send(target, **changes)
