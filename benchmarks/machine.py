@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .timing import ROTATION_BYTES, clock, settle
+from .timing import ROTATION_BYTES, clock, settle, warm_up
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -61,6 +61,7 @@ def read_bandwidth() -> float:
             lambda: data @ data[0],
             lambda: data[:, 0].copy() @ data,
         ]
+        warm_up(ways[0])
         seconds = min(clock(way) for way in ways)
     settle()
     return data.nbytes / seconds

@@ -19,6 +19,7 @@ MAX_COPIES = 256  # Reached only by the sweep's smallest layers, which live in c
 CHAIN_SECONDS = 2e-3  # Shorter calls are chained, so that dispatch is a percent or two.
 MAX_CHAIN = 16
 REPEAT_SECONDS = 0.025
+WARM_UP_SECONDS = 0.04
 
 # A call runs some layers to completion and returns the result of each.
 Call = Callable[[], Sequence[Any]]
@@ -93,12 +94,19 @@ def _repeat(call: Call) -> float:
     return median(samples)
 
 
+def warm_up(call: Callable[[], Any]) -> None:
+    """After a pause, a scheduler may keep all threads on one core until it has seen them busy."""
+    end = perf_counter() + WARM_UP_SECONDS
+    while perf_counter() < end:
+        call()
+
+
 def settle() -> None:
     """Wait until this process's thread pools have stopped spinning, and leave the cores idle."""
-    for _ in range(500):
+    for _ in range(100):
         before = process_time()
-        sleep(0.002)
-        if process_time() - before < 0.0005:
+        sleep(0.011)  # Other threads' time is counted only on the scheduler's tick.
+        if process_time() - before < 0.002:
             return
 
 
@@ -117,6 +125,7 @@ def turn(library: str, task: Task, rows: int, name: str, layers: int, first: boo
     if first:
         _calls[key] = _spellings(library, replace(task, rows=()))[name].build(rows, layers)
         _calls[key]()
+    warm_up(_calls[key])
     seconds = _repeat(_calls[key])
     settle()
     return seconds
