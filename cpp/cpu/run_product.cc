@@ -73,7 +73,7 @@ class ProductJob {
     max_columns_ = RoundUp(Min(max_columns_, p.columns), task_columns_);
     column_tasks_ = CeilDiv(p.columns, task_columns_);
     // The padding keeps rows of sums in different cache sets.
-    stride_ = (split_.slices > 1 ? column_tasks_ * task_columns_ : max_columns_) + 16;
+    stride_ = (split_.slices > 1 ? column_tasks_ * task_columns_ : max_columns_) + 80;
     if (split_.slices > 1) ReserveSlices();
   }
 

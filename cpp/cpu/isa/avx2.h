@@ -38,6 +38,11 @@ BFC_INLINE F32 Widen(const int8_t* p) {
   return _mm256_cvtepi32_ps(
       _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
 }
+BFC_INLINE Halves HighHalves(U32 v) {
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  return Halves(
+      _mm_blend_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1), 0b1100));
+}
 BFC_INLINE Halves ToF16(F32 v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 // vpmaddubsw saturates, so exact products of any two int8 values go through int16.

@@ -42,6 +42,7 @@ BFC_INLINE F32 Widen(const int8_t* p) {
   return __builtin_convertvector(I32(_mm512_maskz_cvtepi8_epi32(kAllLanes, LoadBits<__m128i>(p))),
                                  F32);
 }
+BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Halves); }
 BFC_INLINE Halves ToF16(F32 v) {
   return Halves(_mm512_maskz_cvtps_ph(kAllLanes, v, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -39,6 +39,7 @@ BFC_INLINE F32 Widen(const F16* p) { return F32(vcvt_f32_f16(LoadBits<float16x4_
 BFC_INLINE F32 Widen(const int8_t* p) {
   return F32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(LoadFourBytes(p))))));
 }
+BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Halves); }
 BFC_INLINE Halves ToF16(F32 v) {
   return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v))));
 }

@@ -40,6 +40,7 @@ BFC_INLINE F32 Widen(const F16* p) {
   return F32(U32(value) | (bits & 0x8000) << 16);
 }
 
+BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Halves); }
 BFC_INLINE Halves ToF16(F32 v) {
   const U32 magnitude = U32(v) & 0x7fffffff;
   const F32 size = F32(magnitude);

@@ -8,6 +8,7 @@
 //                          the largest register tile of each kernel
 //   Madd(a, b, c)          a * b + c on F32 and F64
 //   Widen(p)               an F32 from BF16, F16 or int8_t elements
+//   HighHalves(v)          the top 16 bits of each lane of a U32
 //   ToF16(v)               F32 rounded to the bits of float16
 //
 // For exact int8, a 32-bit lane holds kIntDepth consecutive values along the depth: two as int16,

@@ -90,16 +90,32 @@ void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
     Spread(p, static_cast<const T*>(p.scale) + patch.group * p.channels, patch.start, patch.width,
            scale);
   }
-  for (int64_t row = 0; row < patch.rows; ++row) {
+  const int64_t first = patch.group * patch.end + patch.start;
+  int64_t row = 0;
+  if (!p.x.data) {
+    // Rows far apart make several long streams, and share one pass over the totals. The last row
+    // is left out if it is short.
+    constexpr int kStreams = 4;
+    const bool ragged = patch.start + (patch.rows - 1) * patch.stride + patch.width > patch.end;
+    const int64_t run = (patch.rows - ragged) / kStreams, apart = run * patch.stride;
+    for (; row < run; ++row) {
+      const G* g = static_cast<const G*>(p.g.data) + first + row * patch.stride;
+      ForVectors<T>(patch.width, [&, g, apart](int64_t i, auto lanes) {
+        Vector<T> total = lanes.template Get<T>(g + i);
+        BFC_UNROLL for (int j = 1; j < kStreams; ++j) total +=
+            lanes.template Get<T>(g + j * apart + i);
+        Store(totals + i, Load<T>(totals + i) + total);
+      });
+    }
+    row *= kStreams;
+  }
+  for (; row < patch.rows; ++row) {
     const int64_t start = patch.start + row * patch.stride,
                   count = Min(patch.width, patch.end - start);
-    const int64_t at = patch.group * patch.end + start;
+    const int64_t at = first + row * patch.stride;
     const G* g = static_cast<const G*>(p.g.data) + at;
-    // The next row may lie on another page, where the hardware would not look.
-    const uintptr_t next_row = patch.stride * sizeof(G);
     if (!p.x.data) {
-      ForVectors<T>(count, [&, g, next_row](int64_t i, auto lanes) {
-        Prefetch(Address(g + i) + next_row);
+      ForVectors<T>(count, [&, g](int64_t i, auto lanes) {
         Store(totals + i, Load<T>(totals + i) + lanes.template Get<T>(g + i));
       });
       continue;

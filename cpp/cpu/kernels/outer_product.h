@@ -20,7 +20,12 @@ template <class Kind, int kRows, int kWidth, class Weights, class Word = typenam
 BFC_INLINE void OuterTile(Rows<const Word> x, Weights weights, int64_t steps, Rows<Word> sums) {
   using V = typename Kind::V;
   V tile[kRows][kWidth];
-  Clear(tile);
+  // Floats are summed from zero and then added, which is more accurate. Integers need not be.
+  constexpr bool kResume = std::is_integral_v<Word>;
+  BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+    BFC_UNROLL for (int v = 0; v < kWidth; ++v) tile[r][v] =
+        kResume ? Load<Word>(sums[r] + v * kLanes<Word>) : V{};
+  }
   _Pragma("GCC unroll 4") for (int64_t step = 0; step < steps; ++step) {
     MultiplyTile<Kind>([&](int r) { return Splat(LoadBits<Word>(x[r] + step)); },
                        [&](int v) { return weights(step, v); }, tile);
@@ -28,7 +33,7 @@ BFC_INLINE void OuterTile(Rows<const Word> x, Weights weights, int64_t steps, Ro
   BFC_UNROLL for (int r = 0; r < kRows; ++r) {
     BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
       Word* to = sums[r] + v * kLanes<Word>;
-      Store(to, Load<Word>(to) + tile[r][v]);
+      Store(to, kResume ? tile[r][v] : Load<Word>(to) + tile[r][v]);
     }
   }
 }

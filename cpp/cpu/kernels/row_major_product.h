@@ -83,7 +83,8 @@ template <class Kind, class Element, int kRows>
 void AccumulateStreams(const Product& p, const Block& block, const void* prepared, Sums sums) {
   using Word = typename Kind::Word;
   constexpr int kSteps = kStreams / Kind::kDepth, kValueBytes = sizeof(Word) / Kind::kDepth;
-  constexpr int kWidth = kRows <= 2 ? 4 : kOuterTile.width, kColumns = kWidth * kLanes<Word>;
+  constexpr int kWidth = kRows * 4 <= kOuterTile.rows * kOuterTile.width - 4 ? 4 : kOuterTile.width,
+                kColumns = kWidth * kLanes<Word>;
   const auto x = PreparedRows<Kind>(block, prepared);
   const auto weights = WeightRows<Element>(p, block);
   const auto totals = RowsOf<Word>(sums);

@@ -75,10 +75,10 @@ BFC_INLINE void Store(T* p, Vector<T> v) {
 }
 BFC_INLINE void Store(int8_t* p, Bytes v) { StoreBits(p, v); }
 BFC_INLINE void Store(F16* p, F32 v) { StoreBits(p, ToF16(v)); }
+// v is the result of arithmetic, so a NaN in it is quiet, and stays NaN when cut short.
 BFC_INLINE void Store(BF16* p, F32 v) {
-  const U32 bits = U32(v), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-  // Rounding could carry a NaN's low bits into an infinity.
-  StoreBits(p, __builtin_convertvector((v == v ? nearest_even : bits | 0x400000) >> 16, Halves));
+  const U32 bits = U32(v), to_nearest_even = 0x7fff + (bits >> 16 & 1);
+  StoreBits(p, HighHalves(bits + (to_nearest_even & U32(v == v))));
 }
 
 // Whole vectors, and the part of one at the end of a run, behind one interface.
@@ -113,7 +113,7 @@ struct Part {
 template <class T, class Step>
 BFC_INLINE void ForVectors(int64_t count, Step step) {
   int64_t i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) step(i, Whole{});
+  _Pragma("GCC unroll 2") for (; i + kLanes<T> <= count; i += kLanes<T>) step(i, Whole{});
   if (i < count) step(i, Part{(count - i) & (kLanes<T> - 1)});
 }
 
