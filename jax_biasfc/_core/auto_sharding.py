@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
@@ -75,12 +76,19 @@ def _decode(
 
 
 def on_auto_axes(op: Op, run: Run, devices: Sequence[Any], *values: Array) -> list[Array]:
+    x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
+
+    def on_device(chosen: Partition, *shards: Array) -> list[Array]:
+        # XLA calls back on a thread of its own, which is outside the caller's `with` blocks.
+        with jax.enable_x64(x64), jax.default_matmul_precision(precision):
+            return chosen.on_device(run, *shards)
+
     def partition(_: Any, arguments: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         operands = op.named(arguments)
         mesh, (*given, wanted) = _decode([*arguments, results[0]], devices)
         chosen = Partition.choose(op, operands, mesh, op.named(given), wanted, pads=True)
         shardings = chosen.result_shardings(), tuple(chosen.operand_shardings(operands))
-        return mesh, functools.partial(chosen.on_device, run), *shardings
+        return mesh, functools.partial(on_device, chosen), *shardings
 
     call = custom_partitioning(lambda *arrays: op.formula(op.named(arrays)))
     call.def_partition(partition, decode_shardings=False, sharding_rule=_rule(op, op.named(values)))
