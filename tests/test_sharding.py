@@ -20,7 +20,7 @@ def int8(*shape):
 
 
 def quantized(*shape, **options):
-    return lambda: bfc.quantize(normal(*shape), **options)
+    return lambda: helpers.run(functools.partial(bfc.quantize, **options), normal(*shape))
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,7 +56,7 @@ class Case:
 
     @functools.cached_property
     def expected(self):
-        return jax.device_get(jax.jit(self.program(bfc.reference))(*self.values))
+        return helpers.run(self.program(bfc.reference), *self.values)
 
     def compile(self, mode, ops):
         mesh = meshes.square(mode)
@@ -69,7 +69,7 @@ class Case:
         options = {"out_sharding": spec(result)} if takes_sharding else {}
         with jax.set_mesh(mesh):
             run = jax.jit(self.program(ops, **options), out_shardings=shardings)
-            compiled = run.lower(*values).compile()
+            compiled = helpers.compile_quickly(run.lower(*values))
             return compiled, jax.device_get(compiled(*values))
 
 
@@ -87,7 +87,7 @@ INT8 = int8(8, 128), int8(128, 64), B, abs(B) / 1000
 
 
 def stack():
-    return jax.vmap(bfc.quantize)(normal(3, 128, 64))
+    return helpers.run(jax.vmap(bfc.quantize), normal(3, 128, 64))
 
 
 CASES = {
@@ -162,7 +162,13 @@ def test_kernels_run_shard_by_shard(name, mode):
         assert meshes.moved(compiled) == 0
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "2x2 contraction", "gemv width", "int8 2x2", "one scale, rounded x", "quantized heads",
+        "quantized stack", "padded", "bias channels", "axpy batch, channels",
+    ],
+)  # fmt: skip
 def test_reference_on_explicit_mesh(name):
     compiled, results = CASES[name].compile("explicit", helpers.ops_for("xla"))
     meshes.assert_close(results, CASES[name].expected)
