@@ -1,0 +1,56 @@
+"""The program in data/native_v1.jaxexport, which calls all seven targets.
+
+That file stands for the programs that users have saved. If it stops working, the change that
+broke it needs a new target name: do not write the file again. It was made with jax 0.10.2, by
+
+    python tests/stored_program.py
+"""
+
+import pathlib
+
+import helpers
+import jax
+import numpy as np
+
+import jax_biasfc as bfc
+
+PATH = pathlib.Path(__file__).parent / "data" / "native_v1.jaxexport"
+
+
+def arguments():
+    def waves(*shape):
+        return np.sin(np.arange(np.prod(shape)) ** 2).reshape(shape).astype(np.float32)
+
+    x, w = waves(3, 64), waves(64, 20)
+    q4 = bfc.quantize(w, bits=4, zero_point=True)
+    q8 = bfc.quantize(w, group_size=None, quantize_activations=True)
+    return x, w, waves(20), waves(2, 20, 64), q4, q8, waves(3, 5, 64)
+
+
+def program(ops, x, w, b, stack, q4, q8, image):
+    def with_gradients(fun, *values):
+        y, pull_back = jax.vjp(fun, *values)
+        return [y, *pull_back(y)]
+
+    x8, w8 = (x * 100).astype(np.int8), (w * 100).astype(np.int8)
+    return [
+        *(ops.fc(x, w, b, activation=name) for name in (None, "relu", "relu6", "gelu", "silu")),
+        ops.fc(x, stack, w_index=1, transpose_w=True),
+        # A power of two as the scale, so that some sums land on a half.
+        *(
+            ops.fc_int8(x8 // 32, w8 // 32, None, 0.5, rounding=name)
+            for name in ("half_even", "toward_zero", "half_away")
+        ),
+        ops.fc_int8(x8, w8.T, b, 0.001, transpose_w=True, activation="relu", out_dtype=np.float32),
+        ops.fc(x, q8, b, activation="relu"),
+        *with_gradients(lambda x: ops.fc(x, q4), x),
+        *with_gradients(ops.bias_add, image, x[0]),
+        *with_gradients(ops.axpy, x, image, image),
+    ]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps file names out
+    native = jax.jit(lambda *values: program(helpers.ops_for("native"), *values))
+    export = jax.export.export(native, platforms=["cpu"], disabled_checks=bfc.export_checks())
+    PATH.write_bytes(export(*arguments()).serialize())
