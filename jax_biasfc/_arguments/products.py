@@ -22,7 +22,7 @@ class Layer(NamedTuple):
     x: Array  # its leading axes, then `k_shape`
     w: Any  # an array or QuantizedWeights; with `index`, a stack of them
     b: Array | None  # of `n_shape`
-    index: Array | None
+    index: Array | None  # type: ignore[assignment]  # It hides tuple.index.
     k_shape: tuple[int, ...]
     n_shape: tuple[int, ...]
     transpose_w: bool

@@ -25,7 +25,7 @@ def _apply_quantized(layer: Layer, **options: Any) -> Array:
     """Packed weights have one axis for K and one for N, so the other operands are flattened."""
     layout, (codes, scale, zero_point) = layer.w._layout, layer.w._packed
     rows = axes.fresh(len(layer.row_shape))
-    k, n = axes.fresh(2, rows)
+    k, n = list(axes.fresh(2, rows))
     arrays = {"w": codes, "w_scale": lax.stop_gradient(scale), "w_zero": zero_point}
     weights = {name: (array, n + k + axes.LANE) for name, array in arrays.items()}
     flat = layer._replace(
