@@ -23,5 +23,7 @@ find_python() {
 # Brings .venv up to date, on the oldest Python that we support, and puts it first on PATH.
 use_venv() {
   make --silent PYTHON="$(find_python 3.11)" .venv/installed-test .venv/tools
+  # The test extra includes the demo's. `make demo` must not reinstall under the other jobs' feet.
+  touch .venv/installed-demo
   PATH=$PWD/.venv/bin:$PATH
 }
