@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 from helpers import integers
 
 
@@ -90,3 +91,10 @@ LAYERS = {
         (2, 3),
     ),
 }
+
+
+def mainly(*names):
+    """A layer of each kind, with all but these marked slow. The rules under test are shared."""
+    kinds = ["fc", "fc-indexed", "fc-quantized", "gemv", "bias_add", "axpy"]
+    slow = pytest.mark.slow
+    return [name if name in names else pytest.param(name, marks=slow) for name in kinds]

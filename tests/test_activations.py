@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from helpers import compile_quickly, on_each_instruction_set, run
+from helpers import compile_quickly, on_each_instruction_set, ops_for, run
 
 NAMES = ["relu", "relu6", "gelu", "silu"]
 KINKS = [
@@ -43,8 +43,10 @@ def test_values(ops, dtype):
                 expected.check(y, f"{name} on {instruction_set}")
 
 
+@pytest.mark.parametrize("implementation", ["native", "reference"])
 @pytest.mark.parametrize("name", NAMES)
-def test_derivatives(ops, name):
+def test_derivatives(implementation, name):
+    ops = ops_for(implementation)
     z = np.concatenate([np.linspace(-8, 8, 33), KINKS, FAR]).astype(np.float32)
 
     def both_modes(fun, z):

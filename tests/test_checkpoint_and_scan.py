@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import pytest
 from helpers import check_like_reference, integers
 from jax import lax
-from layers import LAYERS, loss
+from layers import LAYERS, loss, mainly
 
 import jax_biasfc as bfc
 
 
-@pytest.mark.parametrize("name", ["fc", "fc-indexed", "fc-quantized", "gemv", "bias_add", "axpy"])
+@pytest.mark.parametrize("name", mainly("fc-quantized", "axpy"))
 def test_checkpoint(rng, name):
     layer = LAYERS[name]
 
@@ -39,7 +39,7 @@ def test_dots_saveable_keeps_our_products_and_xlas_and_nothing_else():
     assert saved_widths(bfc.dots_saveable) == [5, 6]
 
 
-@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("indexed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_scan_over_layers(rng, indexed):
     def network(ops, x, ws, bs):
         @functools.partial(jax.checkpoint, policy=bfc.dots_saveable)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import check_like_reference, compile_quickly, integers, kernels_in, ops_for, run
-from layers import LAYERS, loss, subsets
+from layers import LAYERS, loss, mainly, subsets
 
 import jax_biasfc as bfc
 
@@ -23,7 +23,7 @@ def test_every_subset(rng, name):
     check_like_reference(program, *layer.draw(rng))
 
 
-@pytest.mark.parametrize("name", ["fc", "fc-indexed", "fc-quantized", "gemv", "bias_add", "axpy"])
+@pytest.mark.parametrize("name", mainly("fc", "axpy"))
 def test_grad_of_grad(rng, name):
     layer = LAYERS[name]
 

@@ -5,11 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import check_like_reference, integers
-from layers import LAYERS, loss
+from layers import LAYERS, loss, mainly
 
 import jax_biasfc as bfc
-
-KINDS = ["fc", "fc-indexed", "fc-quantized", "gemv", "bias_add", "axpy"]
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -26,7 +24,7 @@ def test_jvp_along_each_argument_and_all(rng, name):
     check_like_reference(program, layer.draw(rng), layer.draw(rng))
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", mainly("fc", "bias_add"))
 def test_linearize_jacfwd_and_jacrev(rng, name):
     layer = LAYERS[name]
 
@@ -44,7 +42,7 @@ def test_linearize_jacfwd_and_jacrev(rng, name):
     check_like_reference(program, layer.draw(rng), layer.draw(rng))
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", mainly("fc", "axpy"))
 def test_second_derivatives(rng, name):
     layer = LAYERS[name]
 
@@ -63,7 +61,7 @@ def test_second_derivatives(rng, name):
     check_like_reference(program, *layer.draw(rng))
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", mainly("fc", "axpy"))
 def test_transpose_of_a_pullback_or_a_mapped_linearization(rng, name):
     layer = LAYERS[name]
 

@@ -6,9 +6,11 @@ import hypothesis.extra.numpy as arrays
 import jax
 import numpy as np
 from helpers import call, check, check_like_reference, integers, ops_for
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+# Each example compiles four programs. `--hypothesis-profile=thorough` draws many more.
+FEW = settings(max_examples=settings().max_examples // 3)
 ACTIVATIONS = st.sampled_from([None, "relu", "relu6"])
 
 
@@ -29,6 +31,7 @@ def check_both_ways(op, operand_shapes, **options):
     check_like_reference(program, args)
 
 
+@FEW
 @given(shapes(0, 2), shapes(1, 2), shapes(1, 2), st.booleans(), ACTIVATIONS)
 def test_fc(rows, k, n, transpose_w, activation):
     check_both_ways(
@@ -41,17 +44,20 @@ def test_fc(rows, k, n, transpose_w, activation):
     )
 
 
+@FEW
 @given(arrays.mutually_broadcastable_shapes(signature="(h,w),(w)->(h)", max_dims=3, max_side=4))
 def test_gemv(broadcast):
     check_both_ways("gemv", [*broadcast.input_shapes, broadcast.result_shape[-1:]])
 
 
+@FEW
 @given(shapes(0, 2), shapes(0, 2), shapes(0, 2), ACTIVATIONS)
 def test_bias_add(outer, channels, inner, activation):
     x = outer + channels + inner
     check_both_ways("bias_add", [x, channels], axis=len(outer), activation=activation)
 
 
+@FEW
 @given(shapes(2, 5), st.lists(st.booleans(), min_size=5, max_size=5), ACTIVATIONS)
 def test_axpy(x, varies, activation):
     scale = [size if kept else 1 for size, kept in zip(x, varies, strict=False)]

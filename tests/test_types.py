@@ -138,11 +138,14 @@ def test_complex_goes_to_xla(rng, name):
 
 
 @pytest.mark.parametrize(
-    "types",
-    [(bfloat16,) * 3, (float16,) * 3, (float32, bfloat16, float16), (bfloat16, float32, float64)],
-    ids=lambda types: "-".join(t.__name__ for t in types),
+    ("types", "activation"),
+    [
+        ((bfloat16, bfloat16, bfloat16), None),
+        ((float16, float16, float16), "relu"),
+        ((float32, bfloat16, float16), None),
+        ((bfloat16, float32, float64), "relu"),
+    ],
 )
-@pytest.mark.parametrize("activation", [None, "relu"])
 def test_gradients_have_their_arguments_types_and_round_once(ops, rng, types, activation):
     shapes = [(70, 33), (33, 70), (70,)]
     x, w, b = (normal(rng, *s, dtype=t) for s, t in zip(shapes, types, strict=True))

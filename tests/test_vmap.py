@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import check_like_reference, compile_quickly, integers, kernels_in, ops_for, run
-from layers import LAYERS, loss, subsets
+from layers import LAYERS, loss, mainly, subsets
 
 import jax_biasfc as bfc
 
@@ -49,7 +49,7 @@ def test_every_subset(rng, name):
     check_like_reference(program, all_args)
 
 
-@pytest.mark.parametrize("name", ["fc", "fc-indexed", "fc-quantized", "gemv", "bias_add", "axpy"])
+@pytest.mark.parametrize("name", mainly("fc", "fc-indexed", "axpy"))
 def test_grad_of_every_subset(rng, name):
     layer = LAYERS[name]
     all_axes, all_args = every_subset(layer, rng)
@@ -65,7 +65,7 @@ def test_grad_of_every_subset(rng, name):
     check_like_reference(program, all_args)
 
 
-@pytest.mark.parametrize("name", ["fc", "fc-indexed", "fc-quantized", "gemv", "bias_add", "axpy"])
+@pytest.mark.parametrize("name", mainly("fc", "bias_add"))
 def test_per_example_gradients(rng, name):
     layer = LAYERS[name]
     plain, stacks = layer.draw(rng), stacked(layer, rng)
@@ -80,7 +80,7 @@ def test_per_example_gradients(rng, name):
     check_like_reference(program, all_args)
 
 
-@pytest.mark.parametrize("name", ["fc", "fc-indexed", "fc-quantized", "axpy"])
+@pytest.mark.parametrize("name", mainly("fc-indexed"))
 @pytest.mark.parametrize(
     ("inner", "outer"), [((0, 2), (1,)), ((1,), (0, 2)), ((1, 2), (0, 1))], ids=str
 )
