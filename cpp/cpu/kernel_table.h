@@ -26,12 +26,19 @@ struct Sums {
   int64_t stride;
 };
 
+// How many columns a kernel wants in a block.
+enum class Reach {
+  kAny,        // it reads down columns of weights
+  kWide,       // it reads along rows of weights, or reuses part of x from column to column
+  kWholeRows,  // it relies on the hardware's prefetching, which half rows make twice as slow
+};
+
 // The steps of one kind of product. Each is passed the `Product` subtype that it was chosen for.
 // The arithmetic for one result depends on its block's rows and depth, and never on its columns.
 struct ProductKernel {
   int word_bytes;
-  int column_step;  // blocks start at multiples of this
-  bool wide;        // reads along rows of the weights, and so is best on blocks of many columns
+  int column_step, depth_step;  // blocks start at multiples of these
+  Reach reach;
   // Rewrites the block's part of x in the form that `accumulate` reads.
   void (*prepare)(const Product&, const Block&, void* x);
   void (*accumulate)(const Product&, const Block&, const void* x, Sums);
@@ -50,7 +57,7 @@ constexpr int kTinyElements = 1024;
 constexpr int kMaxTinyDepth = 64;
 
 // Channelwise kernels keep up to this many per-element values or sums in L1.
-constexpr int kSpan = 2048;
+constexpr int kSpan = 4096;
 
 // Part of a `ChannelSum`: the elements `start + i * stride + j` of a group, for i < rows and
 // j < width, that lie before `end`. `stride` is a multiple of `channels * inner`.

@@ -105,7 +105,7 @@ void Run(const Channelwise& p, const Kernels& kernels, Pool& pool) {
   const int64_t elements = Elements(p), bytes = elements * ElementBytes(p.out.type);
   if (elements == 0) return;
   PrepareOutput(p.out.data, bytes);
-  constexpr int64_t kStep = 8 * kSpan;
+  constexpr int64_t kStep = 4 * kSpan;
   const int threads = ThreadsForBytes(pool, bytes * (p.y.data ? 3 : 2));
   ParallelFor(pool, threads, CeilDiv(elements, kStep), [&](int64_t begin, int64_t end) {
     kernels.channelwise(p, begin * kStep, Min(end * kStep, elements));

@@ -25,10 +25,10 @@ constexpr int64_t kEnoughBlocks = 8;
 // All that decides the order of the additions. It depends on the shapes alone, so that results do
 // not change with the number of threads.
 struct Split {
-  int64_t rows;         // in a block
-  int64_t slices;       // parts of the depth that are summed apart, and added in order at the end
-  int64_t slice_depth;  // a multiple of 64, like `depth`, which suits every kernel
-  int64_t depth;        // in a block
+  int64_t rows;    // in a block
+  int64_t slices;  // parts of the depth that are summed apart, and added in order at the end
+  int64_t slice_depth;
+  int64_t depth;  // in a block
 };
 
 int64_t BlockRows(const Product& p) {
@@ -38,20 +38,22 @@ int64_t BlockRows(const Product& p) {
 
 Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_bytes) {
   const int64_t rows = BlockRows(p);
-  const int64_t blocks = p.groups * CeilDiv(p.rows, rows) *
-                         CeilDiv(p.columns, kernel.wide ? kWideColumns : kernel.column_step);
-  // A slice is worth a thread's while, and its sums take at most 1/32 of its weights' bytes.
-  const int64_t shallowest = Max((rows <= 6 && p.depth < 2048 ? 8 : 32) * rows * kernel.word_bytes,
-                                 (64 << 10) / p.columns) /
-                             weight_bytes;
+  const int64_t blocks =
+      p.groups * CeilDiv(p.rows, rows) *
+      CeilDiv(p.columns, kernel.reach == Reach::kAny ? kernel.column_step : kWideColumns);
+  // A slice is worth a thread's while, and its sums take at most 1/32 of its weights' bytes. Small
+  // layers may spend more than that to keep their rows of weights whole.
+  const int64_t share = kernel.reach == Reach::kWholeRows && p.depth < 2048 ? 8 : 32;
+  const int64_t shallowest =
+      Max(share * rows * kernel.word_bytes, (128 << 10) / p.columns) / weight_bytes;
   const int64_t wanted =
       blocks < kEnoughBlocks ? Max(kEnoughBlocks / blocks, Min(p.depth / kMaxDepth, 64)) : 1;
   int64_t slices = 1;
   while (2 * slices <= Min(wanted, p.depth / shallowest)) slices *= 2;
-  const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), 64);
+  const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), kernel.depth_step);
   const int64_t passes = CeilDiv(slice_depth, Min(kMaxDepth, kMaxPrepared / rows));
   return {rows, Max(CeilDiv(p.depth, slice_depth), 1), slice_depth,
-          RoundUp(CeilDiv(slice_depth, passes), 64)};
+          RoundUp(CeilDiv(slice_depth, passes), kernel.depth_step)};
 }
 
 class ProductJob {
@@ -64,10 +66,11 @@ class ProductJob {
     // A task is as narrow as the kernel allows, and a thread joins up the neighbours that it
     // claims. A wide kernel instead gets the widest tasks that keep all threads busy.
     task_columns_ = kernel.column_step;
-    if (kernel.wide) {
+    if (kernel.reach != Reach::kAny) {
       const int64_t others = p.groups * row_blocks_ * split_.slices;
       int64_t parts = CeilDiv(p.columns, max_columns_);
-      while (others * parts < 4 * threads && others * parts % threads) ++parts;
+      const int64_t enough = kernel.reach == Reach::kWholeRows ? threads : 4 * threads;
+      while (others * parts < enough && others * parts % threads) ++parts;
       task_columns_ = RoundUp(CeilDiv(p.columns, parts), kernel.column_step);
     }
     max_columns_ = RoundUp(Min(max_columns_, p.columns), task_columns_);

@@ -13,10 +13,10 @@ constexpr const char* kName = "avx2";
 
 // Twelve sums hide the latency of two FMA pipes, and leave four registers for operands.
 constexpr Tile kOuterTile = {6, 2};
-constexpr Tile kDotTile = {4, 3};
+constexpr Tile kDotTile = {6, 2};
 constexpr Tile kPanelTile = {6, 2};
 // An integer multiply-add takes two instructions, and a register between them.
-constexpr Tile kIntDotTile = {4, 2};
+constexpr Tile kIntDotTile = {5, 2};
 constexpr Tile kIntPanelTile = {6, 2};
 
 // The additions are written in assembly to keep each sum in one register. Given intrinsics, GCC

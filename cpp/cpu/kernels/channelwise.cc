@@ -95,7 +95,7 @@ void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
   if (!p.x.data) {
     // Rows far apart make several long streams, and share one pass over the totals. The last row
     // is left out if it is short.
-    constexpr int kStreams = 4;
+    constexpr int kStreams = 8;
     const bool ragged = patch.start + (patch.rows - 1) * patch.stride + patch.width > patch.end;
     const int64_t run = (patch.rows - ragged) / kStreams, apart = run * patch.stride;
     for (; row < run; ++row) {

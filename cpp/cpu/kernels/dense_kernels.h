@@ -17,7 +17,8 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
   kernel.prepare = PrepareRows<Kind>;
   kernel.add = AddSums<Word>;
   kernel.column_step = Max(kStripColumns<Kind>, 64);
-  kernel.wide = true;
+  kernel.depth_step = kStreams;
+  kernel.reach = Reach::kWide;
   kernel.accumulate =
       p.transpose_w ? AccumulateTransposed<Kind, Element> : AccumulateRowMajor<Kind, Element>;
   // Rare pairs of types, such as narrow weights in a float64 product, stop at the general kernels.
@@ -25,19 +26,20 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
     if (!p.transpose_w && rows <= kOuterTile.rows && p.columns > 64) {
       WithConstant<kOuterTile.rows>(
           rows, [&](auto count) { kernel.accumulate = AccumulateStreams<Kind, Element, count>; });
+      kernel.reach = Reach::kWholeRows;
     } else if (p.transpose_w && rows <= Kind::kDot.rows) {
       WithConstant<Kind::kDot.rows>(rows, [&](auto count) {
         kernel.accumulate = AccumulateDots<Kind, Element, count>;
         kernel.column_step = DotWidth<Kind>(count) * kLanes<Word>;
       });
-      kernel.wide = false;
+      kernel.reach = Reach::kAny;
     } else if (p.transpose_w && rows <= kMaxLaneRows<Kind>) {
       WithConstant<kMaxRowVectors>(CeilDiv(rows, kLanes<Word>), [&](auto count) {
         kernel.prepare = PrepareLanes<Kind, count>;
         kernel.accumulate = AccumulateLanes<Kind, Element, count>;
       });
       kernel.column_step = kLaneColumnStep;
-      kernel.wide = false;
+      kernel.reach = Reach::kAny;
     }
   }
   return kernel;

@@ -115,12 +115,13 @@ struct Int8Activations {
   }
 };
 
-// Adds all of a block's depth to one tile of sums. Meanwhile, the panels that lie `ahead` bytes
-// further on are prefetched, `pace` bytes for each 32 codes.
+// Adds all of a block's depth to one tile of sums, whose panels are `apart` columns apart.
+// Meanwhile, the codes that lie `ahead` bytes further on are prefetched, `pace` bytes for each 32
+// codes.
 template <class Method, int kRows, int kWidth>
 __attribute__((noinline)) void PanelTile(const QuantizedProduct& p, const Block& block,
-                                         const char* prepared, int64_t column, Rows<float> sums,
-                                         int64_t ahead, int64_t pace) {
+                                         const char* prepared, int64_t column, int64_t apart,
+                                         Rows<float> sums, int64_t ahead, int64_t pace) {
   using Vectors = typename Method::Vectors;
   const typename Method::X* x[kRows];
   BFC_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -131,7 +132,7 @@ __attribute__((noinline)) void PanelTile(const QuantizedProduct& p, const Block&
   Vectors w[kWidth];
   BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
     w[v] = Vectors::At(p, block.matrix,
-                       (block.column + column) / kPanel * kPanel + v / kPerPanel * kPanel);
+                       (block.column + column + v / kPerPanel * apart) / kPanel * kPanel);
     w[v].codes += block.k / kBlock * Vectors::kWords * kPanel + v % kPerPanel * kFloatLanes;
     w[v].groups += v % kPerPanel * kFloatLanes;
   }
@@ -147,7 +148,7 @@ __attribute__((noinline)) void PanelTile(const QuantizedProduct& p, const Block&
     }
     Method::Multiply(x, w, b, zero_point, at.group,
                      [&](int r, int v, F32 total) __attribute__((always_inline)) {
-                       float* to = sums[r] + v * kFloatLanes;
+                       float* to = sums[r] + v / kPerPanel * apart + v % kPerPanel * kFloatLanes;
                        Store(to, Madd(total, w[v].Scale(scale, at.group), Load<float>(to)));
                      });
   }
@@ -156,19 +157,21 @@ __attribute__((noinline)) void PanelTile(const QuantizedProduct& p, const Block&
 // Enough vectors for one or two rows to keep the multipliers busy.
 constexpr int kWidePanelTile = 4;
 
+// The block is cut into runs of panels, and a tile takes one from each, so that streams are long.
 template <class Method, int kRows, int kWidth>
 void PanelProduct(const QuantizedProduct& p, const Block& block, const void* prepared, Sums sums) {
   constexpr int kColumns = kWidth * kFloatLanes, kBlockBytes = Method::Vectors::kBlockBytes;
   static_assert(kColumns % kPanel == 0);
   // One tile prefetches just ahead of itself. Several share out the next panels.
   const int64_t tiles = CeilDiv(block.rows, kRows), pace = CeilDiv(kBlockBytes, tiles);
-  const int64_t start = tiles == 1 ? 2048 : kColumns * p.words * sizeof(uint32_t);
-  for (int64_t column = 0; column < block.columns; column += kColumns) {
+  const int64_t start = tiles == 1 ? 2048 : kPanel * p.words * sizeof(uint32_t);
+  const int64_t run = CeilDiv(block.columns, kColumns) * kPanel;
+  for (int64_t column = 0; column < run; column += kPanel) {
     int64_t ahead = start;
     ForRowTiles<kRows>(0, block.rows, [&](int row, auto rows) {
       const char* x = static_cast<const char*>(prepared) + row * Method::RowBytes(block);
-      PanelTile<Method, rows, kWidth>(p, block, x, column, RowsOf<float>(sums).From(row, column),
-                                      ahead, pace);
+      PanelTile<Method, rows, kWidth>(p, block, x, column, run,
+                                      RowsOf<float>(sums).From(row, column), ahead, pace);
       ahead += CeilDiv(block.depth, kBlock) * pace;
     });
   }

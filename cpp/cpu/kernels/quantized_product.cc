@@ -10,7 +10,7 @@ namespace {
 using Float = FloatKind<float>;
 
 // With more rows than this, dequantizing each strip once beats unpacking the codes for every tile.
-constexpr int kMaxPanelRows = 2 * kPanelTile.rows;
+constexpr int kMaxPanelRows = kPanelTile.rows * 3 / 2;
 
 // Takes the same steps as `round_activations` in Python, so that both round every value alike.
 template <int kBits>
@@ -139,6 +139,8 @@ ProductKernel Choose(const QuantizedProduct& p, int64_t rows) {
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(float);
   kernel.column_step = kWidePanelTile * kFloatLanes;
+  kernel.depth_step = kBlock;
+  kernel.reach = Reach::kAny;
   kernel.prepare = p.quantize_x ? PrepareRounded<kBits> : PrepareRows<Float>;
   kernel.add = AddSums<float>;
   kernel.finish = FinishFloats<float>;
