@@ -22,7 +22,7 @@ def full(shape, value=1, dtype=np.float32):
     return np.full(shape, value, dtype)
 
 
-VIEW, CHANNELS = full((2, 3, 4, 5), 2), full((2, 4), 3)
+VIEW, CHANNELS = full((2, 3, 4, 5), 2), full((2, 1, 4, 1), 3)
 # For each target: operands, results with their right values, and attributes.
 GOOD = {
     "dense": (
@@ -65,10 +65,10 @@ GOOD = {
         {"out": VIEW + 11},
         {"activation": NONE},
     ),
-    "bias_grad": ({"g": VIEW}, {"sums": full((2, 4), 30)}, {}),
+    "bias_grad": ({"g": VIEW}, {"sums": full((2, 1, 4, 1), 30)}, {}),
     "axpy_grad": (
         {"g": VIEW, "x": VIEW + 5, "scale": CHANNELS},
-        {"sums": full((2, 4), 210), "dx": VIEW * 3},
+        {"sums": full((2, 1, 4, 1), 210), "dx": VIEW * 3},
         {},
     ),
 }
@@ -125,7 +125,8 @@ def test_each_buffer_is_checked(target):
         ("quantized", {"sum_over_n": True, "quantize_x": True}, "quantize_x"),
         ("bias_add", {"activation": np.int32(-1)}, "activation"),
         ("bias_add", {"out": VIEW.astype(jnp.bfloat16)}, "the result must have one of the types"),
-        ("axpy_grad", {"scale": ABSENT}, "come together"),
+        ("axpy_grad", {"scale": ABSENT}, "scale must have shape"),
+        ("bias_add", {"b": full((1, 3, 1, 5))}, "b must have shape"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
 )

@@ -79,7 +79,6 @@ def test_gemv_does_not_replicate_a_shared_side():
     assert temporaries(gemv, Spec((64, 8, SIZE), "f"), Spec((SIZE,), "f")) < 1024
 
 
-@pytest.mark.xfail(strict=True, reason="XLA copies a donated buffer around the reshapes")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_in_place_needs_no_second_buffer(dtype):
     x, b = Spec((8, 64, 32, 32), dtype), Spec((64,), dtype)

@@ -38,13 +38,7 @@ std::string Describe(const Sizes& shape) {
   return "[" + text + "]";
 }
 
-Input Check(const char* name, Buffer buffer, Types types, Shape shape) {
-  const auto got = buffer.dimensions();
-  const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
-  if (!std::equal(shape.begin(), shape.end(), got.begin(), got.end(), fits)) {
-    throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) +
-                                "; got " + Describe(got));
-  }
+Input CheckType(const char* name, Buffer buffer, Types types) {
   for (Type type : types) {
     if (kTypes[static_cast<int>(type)].xla == buffer.element_type()) {
       return {buffer.untyped_data(), type};
@@ -53,6 +47,17 @@ Input Check(const char* name, Buffer buffer, Types types, Shape shape) {
   std::string message = std::string(name) + " must have one of the types";
   for (Type type : types) (message += " ") += kTypes[static_cast<int>(type)].name;
   throw std::invalid_argument(message);
+}
+
+template <class Sizes = Shape>
+Input Check(const char* name, Buffer buffer, Types types, const Sizes& shape) {
+  const auto got = buffer.dimensions();
+  const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
+  if (!std::equal(shape.begin(), shape.end(), got.begin(), got.end(), fits)) {
+    throw std::invalid_argument(std::string(name) + " must have shape " + Describe(shape) +
+                                "; got " + Describe(got));
+  }
+  return CheckType(name, buffer, types);
 }
 
 bool IsAbsent(Buffer buffer) {
@@ -104,26 +109,34 @@ void CheckMatrices(Product& p, Buffer w, Types types, bool transpose_w, Buffer i
   CheckStack(p, w, index);
 }
 
-Input CheckView(ChannelView& view, const char* name, Buffer buffer) {
-  const Input input = Check(name, buffer, kFloats, {kAnySize, kAnySize, kAnySize, kAnySize});
-  const auto shape = buffer.dimensions();
-  view = {shape[0], shape[1], shape[2], shape[3]};
-  return input;
-}
-
-Input CheckFull(const ChannelView& v, const char* name, Buffer buffer, Types types) {
-  return Check(name, buffer, types, {v.groups, v.outer, v.channels, v.inner});
-}
-
-const void* CheckPerChannel(const ChannelView& v, const char* name, Buffer buffer, Type full) {
-  return Check(name, buffer, {Wide(full)}, {v.groups, v.channels}).data;
+// Channelwise operands keep their own shapes, because XLA may copy an array to reshape it. The
+// view follows from where the per-channel one has the full sizes, and where it has size 1.
+ChannelView CheckView(const char* name, Buffer per_channel, Buffer full) {
+  const auto shape = full.dimensions(), got = per_channel.dimensions();
+  ChannelView view;
+  int64_t* const runs[] = {&view.inner, &view.channels, &view.outer, &view.groups};
+  bool fits = got.size() == shape.size();
+  for (size_t axis = shape.size(), run = 0; fits && axis-- > 0;) {
+    const bool varies = got[axis] == shape[axis];
+    if (shape[axis] != 1 && varies != (run % 2 == 1)) ++run;
+    fits = run < 4 && (varies || got[axis] == 1);
+    if (fits) *runs[run] *= shape[axis];
+  }
+  if (!fits) {
+    throw std::invalid_argument(
+        std::string(name) + " must have shape " + Describe(shape) +
+        " with one or two runs of axes set to 1, the second at the end; got " + Describe(got));
+  }
+  return view;
 }
 
 Channelwise CheckMap(Buffer x, const char* name, Buffer values, Result out, int32_t activation) {
   Channelwise p;
-  p.x = CheckView(p, "x", x);
-  p.values = CheckPerChannel(p, name, values, p.x.type);
-  p.out = {out->untyped_data(), CheckFull(p, "the result", *out, {p.x.type, Wide(p.x.type)}).type};
+  static_cast<ChannelView&>(p) = CheckView(name, values, x);
+  p.x = CheckType("x", x, kFloats);
+  p.values = CheckType(name, values, {Wide(p.x.type)}).data;
+  p.out = {out->untyped_data(),
+           Check("the result", *out, {p.x.type, Wide(p.x.type)}, x.dimensions()).type};
   p.activation = CheckActivation(activation);
   return p;
 }
@@ -200,26 +213,26 @@ Channelwise CheckBiasAdd(Buffer x, Buffer bias, Result out, int32_t activation) 
 
 Channelwise CheckAxpy(Buffer x, Buffer y, Buffer scale, Result out, int32_t activation) {
   Channelwise p = CheckMap(x, "scale", scale, out, activation);
-  p.y = CheckFull(p, "y", y, {p.x.type});
+  p.y = Check("y", y, {p.x.type}, x.dimensions());
   return p;
 }
 
 ChannelSum CheckBiasGrad(Buffer g, Result sums) {
   ChannelSum p;
-  p.g = CheckView(p, "g", g);
-  CheckPerChannel(p, "the sums", *sums, p.g.type);
+  static_cast<ChannelView&>(p) = CheckView("the sums", *sums, g);
+  p.g = CheckType("g", g, kFloats);
+  CheckType("the sums", *sums, {Wide(p.g.type)});
   p.sums = sums->untyped_data();
   return p;
 }
 
 ChannelSum CheckAxpyGrad(Buffer g, Buffer x, Buffer scale, Result sums, Result dx) {
   ChannelSum p = CheckBiasGrad(g, sums);
-  p.x = CheckFull(p, "x", x, kFloats);
-  CheckFull(p, "g", g, {p.x.type, Wide(p.x.type)});
-  Require(IsAbsent(scale) == IsAbsent(*dx), "scale and dx come together");
-  if (!IsAbsent(scale)) {
-    p.scale = CheckPerChannel(p, "scale", scale, p.x.type);
-    CheckFull(p, "dx", *dx, {p.x.type});
+  p.x = Check("x", x, kFloats, g.dimensions());
+  CheckType("g", g, {p.x.type, Wide(p.x.type)});
+  if (!IsAbsent(scale) || !IsAbsent(*dx)) {
+    p.scale = Check("scale", scale, {Wide(p.x.type)}, sums->dimensions()).data;
+    Check("dx", *dx, {p.x.type}, g.dimensions());
     p.dx = dx->untyped_data();
   }
   return p;

@@ -46,12 +46,15 @@ def align(array: Array, letters: str, target: str) -> Array:
     return lax.expand_dims(array, [i for i, letter in enumerate(target) if letter not in letters])
 
 
-def merge(array: Array, letters: str, runs: list[str], sizes: Sizes) -> Array:
-    """Gives `array` one axis for each run of letters, repeating it along those that it lacks."""
-    target = "".join(runs)
+def spread(array: Array, letters: str, target: str, sizes: Sizes) -> Array:
+    """Puts the axes in `target`'s order, repeating `array` along those that it lacks."""
     array = align(array, letters, target)
-    array = lax.broadcast_in_dim(array, shape_of(target, sizes), range(len(target)))
-    return array.reshape([count(run, sizes) for run in runs])
+    return lax.broadcast_in_dim(array, shape_of(target, sizes), range(len(target)))
+
+
+def merge(array: Array, letters: str, runs: list[str], sizes: Sizes) -> Array:
+    """Spreads `array` over the runs of letters, and gives it one axis for each run."""
+    return spread(array, letters, "".join(runs), sizes).reshape([count(run, sizes) for run in runs])
 
 
 def unmerge(array: Array, letters: str, target: str, sizes: Sizes) -> Array:

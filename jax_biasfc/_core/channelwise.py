@@ -12,29 +12,18 @@ from jax_biasfc._core.op import Op, Operands, Types
 from jax_biasfc._core.policy import ChannelWork
 
 
-def _view(letters: str, channel_letters: str, sizes: axes.Sizes) -> list[str]:
-    """Cuts `letters` into the kernels' `[groups, outer, channels, inner]`.
+def _per_channel_sizes(letters: str, channel_letters: str, sizes: axes.Sizes) -> dict[str, int]:
+    """The size along each of `letters` at which the kernels want a per-channel array.
 
-    The per-channel operand has the axes of `channels`, and none of `outer` or `inner`. It is
-    repeated along any that it lacks of `groups`, so every pattern fits.
+    They see `[groups, outer, channels, inner]`, and share the array along `outer` and `inner`. It
+    is repeated along any axes of `groups` that it lacks, so every pattern fits.
     """
-    runs = []
-    for has in (False, True, False):
-        start = len(letters)
-        while start and (
-            (letters[start - 1] in channel_letters) == has or sizes[letters[start - 1]] == 1
-        ):
-            start -= 1
-        letters, run = letters[:start], letters[start:]
-        runs.append(run)
-    return [letters, *reversed(runs)]
-
-
-def _per_channel(array: Array, letters: str, view: list[str], sizes: axes.Sizes) -> Array:
-    """A per-channel operand as `[groups, channels]`."""
-    groups, outer, channels, inner = view
-    size_one = axes.only(outer + inner, letters)
-    return axes.merge(array, letters, [groups, channels + size_one], sizes)
+    result, run = {}, 0
+    for letter in reversed(letters):
+        if sizes[letter] != 1 and run < 3 and (letter in channel_letters) != (run == 1):
+            run += 1
+        result[letter] = sizes[letter] if run % 2 else 1
+    return result
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,25 +47,25 @@ class Channelwise(Op):
     def native(self, operands: Operands) -> list[Array]:
         sizes, wide = self.sizes(operands), self.arithmetic(operands)
         target, channel = ("bias_add", "b") if "b" in operands else ("axpy", "scale")
-        view = _view(self.result, self.letters[channel], sizes)
+        small = _per_channel_sizes(self.result, self.letters[channel], sizes)
         written = dtypes.kernel_result(self.dtype, wide)
         types = {operands[name].dtype for name in self._full_sized}
         read = dtypes.kernel_result(types.pop(), wide) if len(types) == 1 else wide
         if written not in (read, wide):
             written = wide
         full = [
-            axes.merge(operands[name].astype(read), self.letters[name], view, sizes)
+            axes.spread(operands[name].astype(read), self.letters[name], self.result, sizes)
             for name in self._full_sized
         ]
-        values = _per_channel(operands[channel].astype(wide), self.letters[channel], view, sizes)
+        values = operands[channel].astype(wide)
         (y,) = ffi.call(
             target,
-            [*full, values],
+            [*full, axes.spread(values, self.letters[channel], self.result, small)],
             [(full[0].shape, written)],
             aliases={0: 0} if self.in_place and read == written else None,
             activation=ffi.activation_code(self.activation),
         )
-        return [y.reshape(axes.shape_of(self.result, sizes)).astype(self.dtype)]
+        return [y.astype(self.dtype)]
 
     def work(self, operands: Operands) -> ChannelWork:
         return ChannelWork(
@@ -134,12 +123,11 @@ class ChannelSum(Op):
 
     def native(self, operands: Operands) -> list[Array]:
         sizes, wide, letters = self.sizes(operands), self.arithmetic(operands), self._all_letters
-        view = _view(letters, self.result, sizes)
-        groups, outer, channels, inner = view
-        sums = ((axes.count(groups, sizes), axes.count(channels, sizes)), wide)
+        small = _per_channel_sizes(letters, self.result, sizes)
+        sums = (axes.shape_of(letters, small), wide)
 
-        def full(name: str, dtype: DType) -> Array:
-            return axes.merge(operands[name].astype(dtype), self.letters[name], view, sizes)
+        def full(name: str, dtype: DType, sizes: axes.Sizes = sizes) -> Array:
+            return axes.spread(operands[name].astype(dtype), self.letters[name], letters, sizes)
 
         g_type = dtypes.kernel_result(operands["g"].dtype, wide)
         if "factor" not in operands:
@@ -149,16 +137,12 @@ class ChannelSum(Op):
             types = {operands["factor"].dtype, *(dtype for dtype, _ in self.outputs[1:])}
             x_type = dtypes.kernel_result(types.pop(), wide) if len(types) == 1 else wide
             g, x = full("g", g_type if g_type == x_type else wide), full("factor", x_type)
-            scale = None
-            if "scale" in operands:
-                scale = operands["scale"].astype(wide)
-                scale = _per_channel(scale, self.letters["scale"], view, sizes)
+            scale = full("scale", wide, small) if "scale" in operands else None
             dx = ((0,) if scale is None else x.shape, x_type)
             results = ffi.call("axpy_grad", [g, x, scale], [sums, dx])
-        stored = (groups + channels + axes.only(outer + inner, self.result), letters)
         return [
-            axes.unmerge(value, source, target, sizes).astype(dtype)
-            for value, source, (dtype, target) in zip(results, stored, self.outputs, strict=False)
+            axes.sum_to(value, letters, target).astype(dtype)
+            for value, (dtype, target) in zip(results, self.outputs, strict=False)
         ]
 
     def work(self, operands: Operands) -> ChannelWork:
