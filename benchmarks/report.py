@@ -16,7 +16,8 @@ cell at {CAP}. In the last suites the only peer is plain `jax.numpy`.
 A cell such as `q4 768x3072 M=16 nk` names the format, K x N, the rows and the layout: `kn` is
 `[K, N]` and `nk` is `[N, K]`. `q8` and `q4` are quantized weights in groups of 32, `q8a` and `q4a`
 also quantize the activations, and `i8` is `fc_int8`. The floor is the weights' bytes, scales
-included, over the read bandwidth measured beside that cell.
+included, over the read bandwidth measured beside that cell. `bias_add` and `axpy` race with
+`implementation="native"`, and everything else with the default.
 """
 
 

@@ -15,6 +15,8 @@ from ..timing import Spelling
 from .chain import backward, chained, on_device
 
 IMPLEMENTATION: Any = os.environ.get("BENCHMARK_IMPLEMENTATION") or None
+# Within jit the default leaves these ops to XLA, so the kernels have to be asked for.
+CHANNELWISE = IMPLEMENTATION or "native"
 
 
 def weights(task: Task, layout: str) -> Any:
@@ -44,8 +46,8 @@ def spellings(task: Task) -> Iterator[Spelling]:
         if task.op == "gemv":
             return bfc.gemv(large[0], small, task.b, implementation=IMPLEMENTATION)
         if task.op.startswith("axpy"):
-            return bfc.axpy(small, large[0], large[1], implementation=IMPLEMENTATION)
-        return bfc.bias_add(large[0], small.ravel(), axis=task.axis, implementation=IMPLEMENTATION)
+            return bfc.axpy(small, large[0], large[1], implementation=CHANNELWISE)
+        return bfc.bias_add(large[0], small.ravel(), axis=task.axis, implementation=CHANNELWISE)
 
     if task.op == "fc":
         for layout in LAYOUTS:

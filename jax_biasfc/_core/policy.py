@@ -6,6 +6,12 @@ from typing import NamedTuple
 from jax_biasfc._core import ffi
 from jax_biasfc._core.dtypes import DType
 
+_SMALL, _SMALL_WIDE = 1 << 14, 1 << 16  # weights; below this, XLA's inlined loop wins
+_FEW_ROWS, _MANY_ROWS = 64, 256
+_SHALLOW = 64
+_BEYOND_CACHE = 1 << 21  # weights
+_FRESH_BYTES = 32 << 20  # from this size on, malloc maps new pages for every array
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProductWork:
@@ -43,22 +49,32 @@ def choose(work: Work, platform: str | None) -> Choice:
         return Choice(False, "no kernels for this platform")
     if platform == "cuda":
         return Choice(False, "the CUDA kernels have not been timed on a GPU")
-    return _cpu_product(work) if isinstance(work, ProductWork) else _cpu_channelwise(work)
+    if isinstance(work, ProductWork):
+        return _cpu_product(work)
+    # A lowering cannot see its neighbours, and among elementwise ones a kernel doubles the time.
+    return Choice(False, "XLA fuses it with its neighbours")
 
 
 def _cpu_product(work: ProductWork) -> Choice:
-    if work.groups * work.depth * work.columns < 1 << 14:
+    matrix = work.depth * work.columns
+    wide = work.weights in ("float32", "float64")
+    if work.groups * matrix < (_SMALL_WIDE if wide else _SMALL):
         return Choice(False, "too small to pay for a call")
-    if work.weights not in ("float32", "float64"):
+    if work.weights in ("int8", "quantized") or (not wide and work.rows <= _MANY_ROWS):
         return Choice(True, "XLA would widen the weights in memory")
-    if work.indexed:
-        return Choice(True, "XLA would copy the weights out of their stack")
-    if work.rows <= 32:
+    if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
+        return Choice(False, "XLA fuses so short a sum with its neighbours")
+    if work.rows <= _FEW_ROWS:
         return Choice(True, "few rows")
+    if work.indexed and work.rows <= _MANY_ROWS:
+        return Choice(True, "XLA would copy the weights out of their stack")
+    if work.rows <= _MANY_ROWS and matrix >= _BEYOND_CACHE:
+        return Choice(True, "large weights, fetched while the kernel multiplies")
+    if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
+        return Choice(True, "a large result, written to huge pages")
     return Choice(False, "XLA is as fast with many rows")
 
 
-def _cpu_channelwise(work: ChannelWork) -> Choice:
-    if work.elements < 1 << 22:
-        return Choice(False, "XLA fuses it with its neighbours")
-    return Choice(True, "large arrays")
+def pays_alone(result_bytes: int) -> bool:
+    """Whether a channelwise kernel is faster on the CPU for a call with no neighbours to fuse."""
+    return result_bytes >= _FRESH_BYTES

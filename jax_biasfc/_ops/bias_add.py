@@ -7,8 +7,10 @@ from jax_biasfc import reference
 from jax_biasfc._arguments import channelwise, common
 from jax_biasfc._core import axes
 from jax_biasfc._core.channelwise import Channelwise
+from jax_biasfc._ops.eager import native_when_alone
 
 
+@native_when_alone
 @common.jitted
 def bias_add(
     x: ArrayLike,
