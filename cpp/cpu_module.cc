@@ -28,11 +28,15 @@ class XlaPool final : public cpu::Pool {
 };
 
 struct CpuBackend {
-  using Context = xla::ffi::ThreadPool;
   static constexpr std::initializer_list<xla::ffi::Traits> kTraits = {};
 
+  template <class Binding>
+  static auto Bind(Binding binding) {
+    return std::move(binding).template Ctx<xla::ffi::ThreadPool>();
+  }
+
   template <class Problem>
-  static void Run(Context& threads, const Problem& problem) {
+  static void Run(xla::ffi::ThreadPool& threads, const Problem& problem) {
     XlaPool pool(threads);
     cpu::Run(problem, *kernels, pool);
   }

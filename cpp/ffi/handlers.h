@@ -2,9 +2,9 @@
 // operands and attributes, so those never change: a new meaning takes a new name.
 //
 // A Backend has:
-//   Context          what it needs from XLA, as a type for Binding::Ctx
-//   kTraits          an initializer_list of the handlers' xla::ffi::Traits
-//   Run(context, p)  solves each problem in problems.h, or throws
+//   Bind(binding)       appends its context: whatever else it needs from XLA
+//   kTraits             an initializer_list of the handlers' xla::ffi::Traits
+//   Run(context..., p)  solves each problem in problems.h, or throws
 
 #pragma once
 
@@ -95,10 +95,9 @@ inline auto AxpyGradBinding() {
 template <class Backend, class Problem, class... Arguments>
 auto CheckAndRun(Problem (*check)(Arguments...)) {
   using xla::ffi::Error;
-  using Context = typename xla::ffi::CtxDecoding<typename Backend::Context>::Type;
-  return [check](Arguments... arguments, Context context) {
+  return [check](Arguments... arguments, auto... context) {
     try {
-      Backend::Run(context, check(arguments...));
+      Backend::Run(context..., check(arguments...));
       return Error::Success();
     } catch (const std::invalid_argument& error) {
       return Error::InvalidArgument(std::string("jax_biasfc: ") + error.what());
@@ -111,10 +110,8 @@ auto CheckAndRun(Problem (*check)(Arguments...)) {
 template <class Backend, auto kBinding, auto kCheck>
 nanobind::capsule Capsule() {
   XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) {
-    static const auto* handler = kBinding()
-                                     .template Ctx<typename Backend::Context>()
-                                     .To(CheckAndRun<Backend>(kCheck), Backend::kTraits)
-                                     .release();
+    static const auto* handler =
+        Backend::Bind(kBinding()).To(CheckAndRun<Backend>(kCheck), Backend::kTraits).release();
     return handler->Call(frame);
   };
   return nanobind::capsule(reinterpret_cast<void*>(entry));
