@@ -19,7 +19,7 @@ class Checker {
 
   // Both start a case of about this many multiply-adds or elements, and return whether to go on
   // with it. A light sweep samples the first kind, which come in great numbers.
-  bool BeginOneOfMany(double work);
+  bool BeginOneOfMany(double work, bool always = false);
   bool Begin(double work);
 
   void Check(const Problem& problem, std::initializer_list<Result*> results);

@@ -57,6 +57,9 @@ std::vector<Shape> ProductShapes(uint64_t seed) {
   shapes.push_back({r.Between(180, 200), r.Between(5500, 7000), r.Between(1, 3)});
   shapes.insert(shapes.end(), {{0, 5, 7}, {3, 5, 0}, {3, 5, 7, 0}, {0, 0, 0}, {3, 0, 70, 2}});
   shapes.push_back({AnyRows(r), 0, r.Between(1, 20)});
+  // Real layers are whole tiles, for which kernels may have paths of their own.
+  shapes.push_back({1, 1024, 128, 1, 1, 0, false, true});
+  shapes.push_back({r.Between(2, 16), 256, 128, 1, 1, 2, false, true});
   return shapes;
 }
 

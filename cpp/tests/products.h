@@ -14,6 +14,7 @@ struct Shape {
   int64_t groups = 1, x_groups = 1;
   int64_t indexed_stack = 0;  // if not zero, each group picks its matrix from a stack this high
   bool non_finite = false;    // plant infinity or NaN at the ends of rows, next to others' tails
+  bool always = false;        // even in a light sweep
 
   int64_t stack() const { return indexed_stack ? indexed_stack : groups; }
   double work() const { return 1.0 * groups * rows * depth * columns; }

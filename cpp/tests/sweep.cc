@@ -85,7 +85,9 @@ bool Checker::Begin(double work) {
   return work <= options_.max_work;
 }
 
-bool Checker::BeginOneOfMany(double work) { return Begin(work) && random.OneIn(options_.one_in); }
+bool Checker::BeginOneOfMany(double work, bool always) {
+  return Begin(work) && (random.OneIn(options_.one_in) || always);
+}
 
 std::string Checker::Try(size_t backend, const Problem& problem,
                          std::initializer_list<Result*> results) {

@@ -7,7 +7,7 @@ namespace bfc::tests {
 namespace {
 
 void CheckDense(Checker& checker, const Shape& shape, Type wide, Type w_type, bool transpose_w) {
-  if (!checker.BeginOneOfMany(shape.work())) return;
+  if (!checker.BeginOneOfMany(shape.work(), shape.always)) return;
   Random& random = checker.random;
   DenseProduct p;
   const Array index = SetShape(p, shape, random);

@@ -50,7 +50,7 @@ Array IntegerBias(int64_t size, Random& random) {
 }
 
 void CheckRandom(Checker& checker, const Shape& shape, bool transpose_w, bool rescale) {
-  if (!checker.BeginOneOfMany(shape.work())) return;
+  if (!checker.BeginOneOfMany(shape.work(), shape.always)) return;
   Random& random = checker.random;
   Int8Product p;
   const Array index = SetShape(p, shape, random);

@@ -115,7 +115,8 @@ void SweepQuantized(Checker& checker) {
       for (Mode mode : {Mode::kForward, Mode::kQuantizeX, Mode::kSumOverN}) {
         const Format format = {bits, zero_point, mode};
         for (const Shape& shape : ProductShapes(++seed)) {
-          if (checker.BeginOneOfMany(shape.work())) CheckQuantized(checker, shape, format, false);
+          if (checker.BeginOneOfMany(shape.work(), shape.always))
+            CheckQuantized(checker, shape, format, false);
         }
         // Sums that are kept in int16 for a while come closest to overflowing here.
         for (int64_t rows : {1, 3, 6, 20}) {
