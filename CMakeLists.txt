@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(jax_biasfc LANGUAGES CXX)
 
+option(JAX_BIASFC_CUDA "Build the CUDA kernels too; needs nvcc" OFF)
 option(JAX_BIASFC_PYTHON "Build the Python modules" ON)
 option(JAX_BIASFC_TESTS "Build the C++ tests" OFF)
 option(JAX_BIASFC_WERROR "Treat warnings as errors" OFF)
@@ -19,6 +20,7 @@ target_compile_options(bfc_common INTERFACE
 add_subdirectory(cpp/cpu)
 if(JAX_BIASFC_TESTS)
   add_subdirectory(cpp/tests)
+  add_subdirectory(cpp/cuda/tests EXCLUDE_FROM_ALL)
 endif()
 
 if(JAX_BIASFC_PYTHON)
@@ -38,4 +40,8 @@ if(JAX_BIASFC_PYTHON)
   nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS cpp/cpu_module.cc)
   target_link_libraries(_cpu PRIVATE bfc_cpu bfc_ffi)
   install(TARGETS _cpu LIBRARY DESTINATION jax_biasfc)
+endif()
+
+if(JAX_BIASFC_CUDA)
+  add_subdirectory(cpp/cuda)
 endif()

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import math
 import os
 import pathlib
 import re
@@ -13,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_biasfc._core.dtypes import DType
 from jax_biasfc._core.formulas import ACTIVATIONS
@@ -107,6 +108,12 @@ def activation_code(activation: str | None) -> np.int32:
     return np.int32(list(ACTIVATIONS).index(activation))
 
 
+def _cuda_workspace(target: str, elements: int) -> jax.ShapeDtypeStruct:
+    """Room for partial sums. Any size gives right results; less leaves sums less finely split."""
+    words = 0 if target in ("bias_add", "axpy") else min(max(16 * elements, 1 << 18), 1 << 20)
+    return jax.ShapeDtypeStruct((words,), jnp.uint32)
+
+
 def call(
     target: str,
     operands: Sequence[Array | None],
@@ -117,5 +124,13 @@ def call(
     """Calls a handler. An operand that is absent travels as an empty vector."""
     buffers = [jnp.zeros(0, jnp.int8) if operand is None else operand for operand in operands]
     types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results]
-    handler = jax.ffi.ffi_call(_PREFIX + target, types, input_output_aliases=aliases)
-    return handler(*buffers, **attributes)
+
+    def invoke(*extra: jax.ShapeDtypeStruct) -> Sequence[Array]:
+        handler = jax.ffi.ffi_call(_PREFIX + target, [*types, *extra], input_output_aliases=aliases)
+        return list(handler(*buffers, **attributes))[: len(types)]
+
+    if not has_kernels("cuda"):
+        return invoke()
+    # A CUDA handler takes its workspace as one more result, so that it can join a CUDA graph.
+    workspace = _cuda_workspace(target, math.prod(types[0].shape))
+    return lax.platform_dependent(cuda=lambda: invoke(workspace), default=invoke)
