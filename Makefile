@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV_PYTHON := .venv/bin/python
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cpp -type f -not -path 'cpp/tests/*')
 
-.PHONY: demo test bench clean
+.PHONY: demo test bench gpu-check clean
 
 demo: .venv/installed-demo
 	$(VENV_PYTHON) examples/demo.py
@@ -14,6 +14,10 @@ test: .venv/installed-test
 
 bench: .venv/installed-bench
 	$(VENV_PYTHON) -m benchmarks --write
+
+# Needs no network and no .venv: $(PYTHON) must have JAX for CUDA, nanobind and the test extra.
+gpu-check:
+	PYTHON=$(PYTHON) .ci/gpu $(ARGS)
 
 clean:
 	rm -rf .venv build dist wheelhouse
