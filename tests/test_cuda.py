@@ -97,7 +97,7 @@ def test_one_exported_program_holds_both_platforms_calls():
         fun, platforms=("cpu", "cuda"), disabled_checks=bfc.export_checks()
     )(*arguments)
     calls = re.findall(r"custom_call @jax_biasfc_int8.*", exported.mlir_module())
-    assert {call.endswith("xui32>)") for call in calls} == {False, True}
+    assert {"xui32>)" in call for call in calls} == {False, True}
     x, w = arguments
     np.testing.assert_array_equal(exported.call(x, w), x.astype(np.int32) @ w.astype(np.int32))
 
