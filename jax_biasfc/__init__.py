@@ -1,6 +1,11 @@
 """Fast dense-layer kernels for JAX."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jax_biasfc import reference
+from jax_biasfc._accelerate.function import accelerate, explain
 from jax_biasfc._core.ffi import export_checks
 from jax_biasfc._core.product import dots_saveable
 from jax_biasfc._ops.axpy import axpy
@@ -13,9 +18,11 @@ from jax_biasfc._quantization.weights import QuantizedWeights
 
 __all__ = [
     "QuantizedWeights",
+    "accelerate",
     "axpy",
     "bias_add",
     "dots_saveable",
+    "explain",
     "export_checks",
     "fc",
     "fc_int8",
@@ -24,3 +31,15 @@ __all__ = [
     "reference",
     "xw_plus_b",
 ]
+
+if TYPE_CHECKING:
+    from jax_biasfc import equinox as equinox
+    from jax_biasfc import linen as linen
+    from jax_biasfc import nnx as nnx
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Flax and Equinox are optional, and slow to import.
+    if name in ("equinox", "linen", "nnx"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

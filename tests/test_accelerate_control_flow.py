@@ -1,0 +1,242 @@
+"""`accelerate` through loops, branches, checkpoints, derivative rules and effects."""
+
+import contextlib
+import functools
+import io
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
+from jax.experimental import io_callback
+from rewriting import (
+    absorbed,
+    always_native,  # noqa: F401
+    assert_close,
+    assert_same,
+    normal,
+    run_native,
+)
+
+import jax_biasfc as bfc
+
+pytestmark = pytest.mark.cpu
+policies = jax.checkpoint_policies
+
+
+def operands(dtype=jnp.float32):
+    return normal(2, 8), normal(4, 8, 8, dtype=dtype), normal(4, 8)
+
+
+def layer(h, w, b):
+    return jnp.tanh(h @ w.astype(h.dtype).T + b)
+
+
+def scanned(x, ws, bs, layer=layer, **options):
+    return lax.scan(lambda h, p: (layer(h, *p), h.sum()), x, (ws, bs), **options)
+
+
+def nested(x, ws, bs):
+    stacks = ws.reshape(2, 2, 8, 8), bs.reshape(2, 2, 8)
+    return lax.scan(lambda h, p: scanned(h, *p), x, stacks)
+
+
+def branching(h, w, b):
+    return lax.cond(h[0, 0] > 0, lambda: layer(h, w, b), lambda: -h)
+
+
+def looping(x, ws, bs):
+    def step(carry):
+        return carry[0] + 1, layer(carry[1], ws[carry[0]], bs[carry[0]])
+
+    return lax.while_loop(lambda carry: carry[0] < 2 + (carry[1][0, 0] > 0), step, (0, x))
+
+
+STACKED = {
+    "scan": scanned,
+    "reversed and unrolled": lambda *args: scanned(*args, reverse=True, unroll=3),
+    "changed outside": lambda x, ws, bs: scanned(
+        x, ws.astype(x.dtype).swapaxes(1, 2), bs, lambda h, w, b: h @ w + b
+    ),
+    "nested": nested,
+    "jit": lambda *args: scanned(*args, jax.jit(layer)),
+    "checkpoint": lambda *args: scanned(*args, jax.checkpoint(layer)),
+    "cond": lambda *args: scanned(*args, branching),
+    "fori_loop": lambda x, ws, bs: lax.fori_loop(0, 4, lambda i, h: layer(h, ws[i], bs[i]), x),
+    "while": looping,
+}
+
+
+@pytest.mark.parametrize("name", STACKED)
+def test_weights_are_read_from_their_stack(name):
+    args = operands(jnp.bfloat16)
+    assert absorbed(STACKED[name], *args) == [{"slice", "convert", "transpose", "bias"}]
+    assert_same(STACKED[name], *args)
+
+
+def test_a_stack_whose_layers_are_not_contiguous_is_sliced():
+    def model(x, ws, bs):
+        return scanned(x, ws.reshape(8, 4, 8).swapaxes(0, 1), bs)
+
+    assert absorbed(model, *operands()) == [{"transpose", "bias"}]
+    assert_same(model, *operands())
+
+
+def loss(x, ws, bs, model=scanned):
+    return jnp.square(jax.tree.leaves(model(x, ws, bs))[0]).sum()
+
+
+@pytest.mark.parametrize("name", ["scan", "nested", "checkpoint", "cond", "fori_loop"])
+def test_training(name):
+    def fun(*args):
+        return loss(*args, STACKED[name])
+
+    assert_same(fun, *operands(), under=lambda f: jax.grad(f, (0, 1, 2)))
+
+
+TRANSFORMS = {
+    "forward mode": lambda f: lambda *args: jax.jvp(f, args, args),
+    "gradient penalty": lambda f: jax.grad(lambda *a: jnp.square(jax.grad(f)(*a)).sum(), 1),
+    "ensemble": lambda f: (
+        lambda x, ws, bs: jax.vmap(f, (None, 0, None))(x, ws + x[:, :1, None, None], bs)
+    ),
+    "gradient of vmap": lambda f: jax.grad(lambda *a: jax.vmap(f, (0, None, None))(*a).sum(), 1),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transformations_of_a_scan(name):
+    assert_same(loss, *operands(), under=TRANSFORMS[name])
+
+
+def test_transposing_a_scan():
+    x, ws, _ = operands()
+
+    def transposed(f):
+        return lambda g: jax.linear_transpose(f, x)(g)
+
+    assert_same(lambda v: lax.scan(lambda h, w: (h @ w, None), v, ws)[0], x, under=transposed)
+
+
+def test_accelerating_a_gradient_and_accelerating_twice():
+    assert_same(jax.grad(lambda *args: loss(*args, STACKED["checkpoint"]), 1), *operands())
+    assert absorbed(bfc.accelerate(scanned), *operands()) == [{"slice", "bias"}]
+
+
+def test_a_mapped_while_loop():
+    assert_same(jax.vmap(looping, (0, None, None)), normal(5, 2, 8), *operands()[1:])
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_calls_of_fc_are_given_w_index(bits):
+    x, ws, bs = operands()
+    ws = jax.vmap(lambda w: bfc.quantize(w, bits=bits, zero_point=True))(ws) if bits else ws
+
+    def model(x, ws, bs):
+        return scanned(x, ws, bs, lambda h, w, b: bfc.fc(h, w, b, activation="gelu"))[0].sum()
+
+    assert absorbed(model, x, ws, bs) == [{"slice", "bias"}]
+    assert_same(model, x, ws, bs, under=lambda f: lambda *args: (f(*args), jax.grad(f)(*args)))
+
+
+def test_a_scan_copies_no_slice_and_training_needs_no_more_memory():
+    shapes = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((1, 256), (8, 256, 256), (8, 256))]
+
+    def temporary(fun):
+        return jax.jit(fun).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    one_slice = 256 * 256 * 4
+    assert temporary(bfc.accelerate(loss)) < one_slice / 8
+    plain, ours = (temporary(jax.grad(f, 1)) for f in (loss, bfc.accelerate(loss)))
+    assert ours < plain + 2 * one_slice  # A gradient for the whole stack at each step takes 8.
+
+
+def test_custom_rules_are_kept():
+    @jax.custom_jvp
+    def doubled(x, w):
+        return x @ w
+
+    @jax.custom_vjp
+    def flipped(x, w):
+        return x @ w
+
+    doubled.defjvp(lambda p, t: (doubled(*p), 2 * t[0] @ p[1]))
+    flipped.defvjp(lambda x, w: (flipped(x, w), w), lambda w, g: (-g @ w.T, jnp.ones_like(w)))
+
+    def model(x, ws, bs):
+        return scanned(x, ws, bs, lambda h, w, b: flipped(doubled(h, w), w))[0].sum()
+
+    assert absorbed(model, *operands()) == [set(), set()]
+    assert_same(model, *operands(), under=lambda f: lambda *a: (f(*a), jax.grad(f, (0, 1))(*a)))
+
+
+@pytest.mark.parametrize(
+    ("policy", "products"),
+    [
+        (policies.nothing_saveable, []),
+        (policies.dots_saveable, ["f32[2,8]", "f32[4,2,8]"]),
+        (policies.dots_with_no_batch_dims_saveable, ["f32[2,8]"]),
+        (policies.save_only_these_names("heads"), ["f32[4,2,8]"]),
+    ],
+)
+def test_checkpoint_policies_save_the_same_products(policy, products):
+    @functools.partial(jax.checkpoint, policy=policy)
+    def block(x, ws, bs):
+        heads = jnp.einsum("gmk,gkn->gmn", jnp.sin(x @ ws[0] + bs[0]) * bs[:, None], ws)
+        return jnp.sin(checkpoint_name(heads, "heads")).sum()
+
+    def saved(fun):
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            print_saved_residuals(fun, *operands())
+        types = [line.split()[0] for line in text.getvalue().splitlines()]
+        for argument in ("f32[2,8]", "f32[4,8,8]", "f32[4,8]"):
+            types.remove(argument)
+        return sorted(types)
+
+    assert None not in absorbed(block, *operands())
+    assert saved(bfc.accelerate(block)) == saved(block) == products
+
+
+def test_effects_happen_once_and_in_order():
+    seen = []
+
+    def noisy(h, w, b):
+        y = h @ w
+        io_callback(lambda v: seen.append(float(v)), None, b[0], ordered=True)
+        return y + b
+
+    def model(x, ws, bs):
+        io_callback(lambda: seen.append("start"), None, ordered=True)
+        return scanned(x, ws, bs, noisy)
+
+    x, ws, bs = operands()
+    run_native(bfc.accelerate(model), x, ws, bs)
+    jax.effects_barrier()
+    assert seen == ["start", *np.asarray(bs)[:, 0]]
+
+
+def test_a_ref_is_written_through():
+    def model(x, ws, bs, total):
+        def counting(h, w, b):
+            total[...] += (y := layer(h, w, b))
+            return y
+
+        return scanned(x, ws, bs, jax.jit(counting))[0]
+
+    ours, plain = (jax.new_ref(jnp.zeros((2, 8))) for _ in range(2))
+    assert None not in absorbed(model, *operands(), ours)
+    assert_close(bfc.accelerate(model)(*operands(), ours), model(*operands(), plain))
+    assert_close(ours[...], plain[...])
+
+
+def test_constants_of_inner_functions():
+    x, ws, bs = operands(jnp.bfloat16)
+    inner = jax.checkpoint(jax.jit(lambda h: layer(h, ws[0], np.asarray(bs)[0])))
+
+    def model(x):
+        return lax.cond(x[0, 0] < 9, inner, jnp.sin, scanned(x, ws, bs)[0]).sum()
+
+    assert None not in absorbed(model, x)
+    assert_same(model, x, under=jax.value_and_grad)
