@@ -1,0 +1,110 @@
+"""Equinox models: faster layers, quantized layers, and `accelerate` on them."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import kernels_in
+from rewriting import absorbed, always_native, assert_close, normal, run_native  # noqa: F401
+
+import jax_biasfc as bfc
+
+pytestmark = pytest.mark.cpu
+IDS = np.array([1, 5, 39])
+
+
+class Preset(eqx.nn.Linear):
+    def __init__(self, key):
+        super().__init__(32, 32, key=key)
+
+
+class Doubling(eqx.nn.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+class Model(eqx.Module):
+    layers: list
+    tied: eqx.nn.Shared
+
+    def __init__(self):
+        key = jax.random.key(0)
+        self.layers = [eqx.nn.Linear(32, 32, key=key), Preset(key), Doubling(32, 32, key=key)]
+        ends = eqx.nn.Embedding(40, 32, key=key), eqx.nn.Linear(32, 40, False, key=key)
+        self.tied = eqx.nn.Shared(ends, lambda e: e[0].weight, lambda e: e[1].weight)
+
+    def __call__(self, token):
+        embed, head = self.tied()
+        x = embed(token)
+        for layer in self.layers:
+            x += jnp.tanh(layer(x))
+        return head(x)
+
+
+def run(model, wrap=lambda f: f):
+    """A function of the model's arrays, and those arrays."""
+    arrays, rest = eqx.partition(model, eqx.is_array)
+    return wrap(lambda arrays: jax.vmap(eqx.combine(arrays, rest))(IDS)), arrays
+
+
+def test_accelerate_keeps_results_leaves_and_gradients():
+    model = Model()
+    fast = bfc.equinox.accelerate(model)
+    assert isinstance(fast.layers[1], Preset) and type(fast.layers[2]) is Doubling
+    paths = [[path for path, _ in jax.tree.leaves_with_path(m)] for m in (fast, model)]
+    assert paths[0] == paths[1]
+    fun, arrays = run(fast)
+    assert kernels_in(jax.jit(fun).lower(arrays).compile()) == ["dense"] * 3
+
+    def with_gradient(f):
+        return lambda a: jax.tree.leaves((f(a), jax.grad(lambda a: jnp.square(f(a)).sum())(a)))
+
+    plain, arrays = run(model, with_gradient)
+    assert_close(run_native(*run(fast, with_gradient)), jax.jit(plain)(arrays))
+
+
+def test_unusual_shapes_mean_what_they_do_in_equinox():
+    key = jax.random.key(0)
+    layers = [eqx.nn.Linear(*sizes, key=key) for sizes in (("scalar", 4), (4, "scalar"), (4, 4))]
+
+    def outputs(layers, x):
+        return layers[0](x[0, 0]), layers[1](x[0]), layers[2](x)
+
+    fast, x = bfc.equinox.accelerate(layers), normal(4, 4)
+    assert_close(run_native(outputs, fast, x), jax.jit(outputs)(layers, x))
+    with pytest.raises(ValueError, match="scalar shape"):
+        fast[0](x[0])
+
+
+def test_quantize_matches_the_rounded_weights_and_is_restored(tmp_path):
+    def make():
+        return bfc.equinox.quantize(Model(), bits=4, exclude="layers.0")
+
+    small = make()
+    embed, head = small.tied()
+    assert embed.weight.bits == head.weight.bits == 8 and small.layers[1].weight.bits == 4
+    assert sum(leaf.dtype == jnp.int32 for leaf in jax.tree.leaves(run(small)[1])) == 2
+    assert all(isinstance(small.layers[i].weight, jax.Array) for i in (0, 2))
+
+    def is_quantized(node):
+        return isinstance(node, bfc.QuantizedWeights)
+
+    leaves = [
+        q.dequantize() if is_quantized(q) else q for q in jax.tree.leaves(small, is_quantized)
+    ]
+    plain, arrays = run(jax.tree.structure(Model()).unflatten(leaves))
+    result = run_native(*run(small))
+    assert_close(result, jax.jit(plain)(arrays))
+
+    eqx.tree_serialise_leaves(tmp_path / "model.eqx", small)
+    restored = eqx.tree_deserialise_leaves(tmp_path / "model.eqx", eqx.filter_eval_shape(make))
+    np.testing.assert_array_equal(run_native(*run(restored)), result)
+
+
+def test_a_model_is_a_function_too():
+    model, x = eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(0)), normal(4)
+    assert absorbed(model, x) == [{"bias"}] * 2
+    assert_close(run_native(bfc.accelerate(model), x), model(x))
+    with pytest.raises(TypeError, match=r"goes to bfc\.accelerate"):
+        bfc.equinox.accelerate(jnp.sin)
