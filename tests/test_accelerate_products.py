@@ -36,6 +36,7 @@ LAYERS = {
     "plain": (lambda x, w, b: x @ w, set()),
     "convert and bias": (lambda x, w, b: x @ w.astype(F32) + b, {"convert", "bias"}),
     "bias first": (lambda x, w, b: b + x @ w, {"bias"}),
+    "int8 bias": (lambda x, w, b: x @ w + (b * 99).astype(jnp.int8), {"bias"}),
     "vector": (lambda x, w, b: x[0] @ w + b, {"bias"}),
     "transposed": (lambda x, w, b: b[None] @ w.astype(F32).T, {"convert", "transpose"}),
     "weights first": (lambda x, w, b: w.T @ x[0] + b, {"transpose", "bias"}),

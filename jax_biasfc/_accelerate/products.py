@@ -90,7 +90,8 @@ def _weights_come_first(lhs: View, rhs: View, lhs_free: int, rhs_free: int) -> b
 
 def _bias(addend: Value, shape: tuple[int, ...]) -> Array:
     view = addend.direct
-    return lax.reshape(addend.array if view.transposed else view.array, shape)
+    is_readable = not view.transposed and view.type.dtype in dtypes.KERNEL_FLOATS
+    return lax.reshape(view.array if is_readable else addend.array, shape)
 
 
 def dot(eqns: Sequence[JaxprEqn], lhs: Value, rhs: Value, addend: Value | None) -> Outcome:
