@@ -1,7 +1,7 @@
 """Tokens a second of whole language models, beside the best plain-JAX decoder in the same run.
 
 Run `python -m benchmarks.language_models` from the repository root on an idle machine. It needs
-the gpt2 extra, and downloads GPT-2 once.
+the gpt2 extra, and downloads GPT-2 once. `--suites perplexity` measures quality instead.
 """
 
 import argparse
@@ -107,8 +107,9 @@ def _ranked(stores: dict[tuple[str, str], Params], part: str, rows: int) -> list
 def _decoders(
     model: Model, stores: dict[tuple[str, str], Params], shape: tuple[int, int]
 ) -> Iterator[Decoder]:
-    yield Decoder("float32 as written", stores["float32", "nk"])
-    yield Decoder("bf16 as written", stores["bf16", "nk"])
+    for weights in FLOATS:
+        usual = Spelling(weights, "kn", "x @ w", jnp.matmul)
+        yield Decoder(str(usual), stores[weights, "kn"], usual, usual)
     head = _ranked(stores, "head", shape[0])[0]
     for blocks in _ranked(stores, "blocks", shape[0] * shape[1])[:FINALISTS]:
         params = stores[blocks.weights, blocks.layout]
@@ -121,7 +122,7 @@ def _decoders(
             scanned = llama.stacked(stores[weights, "nk"])
             yield Decoder(f"{weights}, scanned", scanned, is_ours=True)
             if weights in FLOATS:
-                yield Decoder(f"{weights} as written, scanned", scanned)
+                yield Decoder(f"{weights} nk x @ w.T, scanned", scanned)
 
 
 def _compile(model: Model, shape: tuple[int, int], decoder: Decoder) -> Callable[[], np.ndarray]:
@@ -149,7 +150,7 @@ def _race(title: str, model: Model, decoders: list[Decoder], shape: tuple[int, i
     with ThreadPoolExecutor(machine.CORES) as pool:
         built = pool.map(functools.partial(_compile, model, shape), decoders)
         calls = {decoder.name: call for decoder, call in zip(decoders, built, strict=True)}
-    expected = calls["float32 as written"]()
+    expected = calls["float32 kn x @ w"]()
     for name, call in calls.items():
         # Quality is judged by perplexity. This only catches a decoder that is simply wrong.
         if not np.corrcoef(call().ravel(), expected.ravel())[0, 1] > 0.9:
@@ -159,7 +160,7 @@ def _race(title: str, model: Model, decoders: list[Decoder], shape: tuple[int, i
     plain = [decoder.name for decoder in decoders if not decoder.is_ours]
     samples: dict[str, list[float]] = {name: [] for name in calls}
     racing = list(calls)
-    for turn in range(7):
+    for turn in range(7 if rows < LENGTH else 5):
         for name in racing:
             samples[name] += [clock(calls[name]) for _ in range(5 if turn and rows == 1 else 1)]
         limit = 1.5 * min(min(samples[name]) for name in plain)
@@ -190,7 +191,7 @@ def _training() -> None:
         for batch, count in ((1, 8), (4, 64)):
             tokens = jnp.arange(batch * count).reshape(batch, count)
             calls = [finish(fun, params, tokens) for fun in (bfc.accelerate(loss), loss)]
-            ours, plain = paired(calls[0], calls[1], seconds=0.5, repeats=5)
+            ours, plain = paired(calls[0], calls[1], seconds=0.5, repeats=3)
             label = f"{weights}, {batch * count} tokens"
             print(f"  {label:34}{plain * 1e3:8.1f}{ours * 1e3:8.1f}{plain / ours:7.2f}", flush=True)
 
@@ -221,8 +222,10 @@ def _perplexity(config: gpt2.Config, params: Params, tokenizer: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.language_models", description=__doc__)
-    parser.add_argument("--suites", nargs="+", default=SUITES, choices=SUITES)
-    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--suites", nargs="+", default=SUITES[:3], choices=SUITES)
+    parser.add_argument(
+        "--cases", nargs="+", choices=list(CASES), help="llama: batch-1 unless told"
+    )
     parser.add_argument("--model", default="openai-community/gpt2", help="a folder, or a hub name")
     arguments, start = parser.parse_args(), perf_counter()
     jax.config.update("jax_platforms", "cpu")
@@ -242,7 +245,7 @@ def main() -> None:
                 hidden = functools.partial(gpt2.hidden, config)
                 model = Model(params, hidden, lambda _, *n, c=config: gpt2.empty_cache(c, *n))
             stores = _stores(model.params)
-            for case in arguments.cases:
+            for case in arguments.cases or (["batch-1"] if suite == "llama" else CASES):
                 decoders = list(_decoders(model, stores, CASES[case]))
                 _race(f"{suite}, {case}", model, decoders, CASES[case])
     print(f"\nDuration: {perf_counter() - start:.0f} s")
