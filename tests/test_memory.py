@@ -1,6 +1,7 @@
 """What XLA allocates around a kernel. The kernels' own scratch is in benchmarks/memory.py."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,9 @@ fc = functools.partial(bfc.fc, implementation="native")
 def temporaries(fun, *args):
     compiled = compile_quickly(jax.jit(fun).lower(*args))
     assert kernels_in(compiled)
-    return compiled.memory_analysis().temp_size_in_bytes
+    # Each call on CUDA has a workspace, whose size does not grow with the weights.
+    workspaces = re.findall(r"u32\[(\d+)\]\S* custom-call", compiled.as_text())
+    return compiled.memory_analysis().temp_size_in_bytes - 4 * sum(map(int, workspaces))
 
 
 def value_and_dx(fun):
