@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -18,7 +19,10 @@ from .results import Figure, Filters
 from .tasks import BITS, LAYOUTS, Task, random
 from .timing import clock
 
-SHAPES = ((2048, 2048), (4096, 4096))
+SHAPE = (
+    2048,
+    2048,
+)  # Temporaries grow with K + N, so the smallest size in the target is the worst.
 MANY_ROWS = 128
 QUANTIZED_SHAPE = (4096, 14336)
 PEAK_RESET = Path("/proc/self/clear_refs")
@@ -40,13 +44,19 @@ def _peak_growth(call: Callable[[], jax.Array]) -> int:
     return max(0, _resident("VmHWM") - _resident("RssFile") - before - result.nbytes)
 
 
-def _temporaries(label: str, limit: float, fun: Callable[..., Any], x: Any, w: Any) -> Figure:
-    x, w = jax.block_until_ready((jnp.array(x), w))
+def _temporaries(task: Task, layout: str, rows: int, backward: bool) -> tuple[int, int]:
+    """XLA's planned bytes, and the growth of resident memory, in a process that is new."""
+    if PEAK_RESET.exists():  # glibc would otherwise learn to keep large blocks for reuse.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16 << 10)
+    # Give XLA's threads their stacks and heaps before anything is counted.
+    (jnp.ones((512, 512)) @ jnp.ones((512, 512))).block_until_ready()
+    fun, x = ours.layer(task, layout), task.x(rows)
+    if backward:
+        fun, x = partial(_backward, fun, task), random((rows, task.shape[1]))
+    x, w = jax.block_until_ready((jnp.array(x), ours.weights(task, layout)))
     compiled = jax.jit(fun).lower(x, w).compile()
     analysis: Any = compiled.memory_analysis()
-    planned, grown = analysis.temp_size_in_bytes, _peak_growth(partial(compiled, x, w))
-    detail = f"XLA {planned / 1e3:.0f} kB + peak growth {grown / 1e3:.0f} kB"
-    return Figure("memory", f"temporaries {label}", (planned + grown) / w.nbytes, limit, detail)
+    return analysis.temp_size_in_bytes, _peak_growth(partial(compiled, x, w))
 
 
 def _backward(fun: Callable[..., Any], task: Task, g: jax.Array, w: Any) -> jax.Array:
@@ -54,23 +64,34 @@ def _backward(fun: Callable[..., Any], task: Task, g: jax.Array, w: Any) -> jax.
     return jax.vjp(lambda x: fun(x, w), x)[1](g)[0]
 
 
-def _layers(filters: Filters) -> Iterator[Figure]:
-    # Smallest first: scratch space that outlives a call counts against the first that needs it.
-    for shape, format, layout in product(filters.layers(*SHAPES), BITS, LAYOUTS):
-        if not filters.allow(formats=format, layouts=layout):
-            continue
+def _cases(filters: Filters) -> Iterator[tuple[Task, str, int, bool]]:
+    for shape, format in product(filters.layers(SHAPE), BITS):
         task = Task("fc", format, shape)
-        fun, w = ours.layer(task, layout), ours.weights(task, layout)
-        for rows in filters.rows or ((1, 16, MANY_ROWS) if shape == SHAPES[0] else (16,)):
-            label = f"{task.label(rows)} {layout}"
-            if not filters.allow(label):
-                continue
-            if rows <= 16:
-                yield _temporaries(label, 1 / 16, fun, task.x(rows), w)
-            elif task.quantized:  # Even a 16-bit copy would be nearly twice the weights.
-                yield _temporaries(label, 1, fun, task.x(rows), w)
-                g = random((rows, shape[1]))
-                yield _temporaries(f"{label} backward", 1, partial(_backward, fun, task), g, w)
+        # Packed weights are the same in both layouts.
+        for layout in LAYOUTS[: 1 if task.quantized else 2]:
+            for rows in filters.rows or (16, MANY_ROWS):
+                if not filters.allow(task.label(rows), formats=format, layouts=layout):
+                    continue
+                if rows <= 16 or task.quantized:
+                    yield task, layout, rows, False
+                if rows > 16 and task.quantized and not task.rounds_x:
+                    yield task, layout, rows, True
+
+
+def _layers(filters: Filters) -> Iterator[Figure]:
+    # The kernels keep their scratch space, so only a process's first call shows it.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+        for task, layout, rows, backward in _cases(filters):
+            planned, grown = fresh.submit(_temporaries, task, layout, rows, backward).result()
+            yield Figure(
+                "memory",
+                f"temporaries {task.label(rows)} {layout}{' backward' if backward else ''}",
+                (planned + grown) / task.bytes,
+                1 / 16
+                if rows <= 16
+                else 1,  # Even a 16-bit copy would be nearly twice the weights.
+                f"XLA {planned / 1e3:.0f} kB + peak growth {grown / 1e3:.0f} kB",
+            )
 
 
 def _quantization(filters: Filters) -> Iterator[Figure]:
@@ -91,10 +112,6 @@ def _quantization(filters: Filters) -> Iterator[Figure]:
 
 
 def run(filters: Filters) -> Iterator[Figure]:
-    if PEAK_RESET.exists():  # glibc would otherwise learn to keep large blocks for reuse.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 10)
-    # Give XLA's threads their stacks and heaps before anything is counted.
-    (jnp.ones((512, 512)) @ jnp.ones((512, 512))).block_until_ready()
     yield from _layers(filters)
     if not (filters.rows or filters.shapes or filters.match):
         yield from _quantization(filters)

@@ -15,7 +15,7 @@ from .contenders import ours
 from .contenders.chain import chained, on_device
 from .results import Filters, Timing
 from .tasks import LAYOUTS, Task
-from .timing import Call, paired
+from .timing import Call, paired, warm_up
 
 # Dense where tiles end and kernels hand over.
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 128, 129, 256)
@@ -65,6 +65,7 @@ def _points(task: Task, layout: str, note: str = "") -> Iterator[tuple[Timing, C
         call, plain = (spelling.build(rows, layers) for spelling in spellings)
         if not task.agrees(call()[-1], task.expected(rows)):
             raise RuntimeError(f"jax_biasfc disagrees with NumPy: {label}")
+        warm_up(call)
         seconds, other = (t / layers for t in paired(call, plain, seconds=0.04, repeats=3))
         peer, flops = f"plain jax.numpy {base.format}", 2 * rows * size if rows >= 16 else 0
         yield Timing("sweep", label, seconds, peer, other, task.bytes, flops), call
