@@ -39,6 +39,7 @@ struct ProductKernel {
   int word_bytes;
   int column_step, depth_step;  // blocks start at multiples of these
   Reach reach;
+  int short_depth;  // if not zero, blocks this shallow are as fast, and need less of x prepared
   // Rewrites the block's part of x in the form that `accumulate` reads.
   void (*prepare)(const Product&, const Block&, void* x);
   void (*accumulate)(const Product&, const Block&, const void* x, Sums);
@@ -51,6 +52,10 @@ struct ProductKernel {
 // multiple of kPreparedRowStep.
 constexpr int kPreparedPadding = 96;
 constexpr int kPreparedRowStep = 16;
+
+// Up to this many rows, blocks are kept small enough that all temporaries together stay under
+// 1/16 of the size of 2048 x 2048 weights.
+constexpr int kFewRows = 16;
 
 // The largest x, w or result, in elements, of one product for the `tiny` kernel.
 constexpr int kTinyElements = 1024;

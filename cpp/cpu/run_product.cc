@@ -18,7 +18,7 @@ constexpr int64_t kMaxSums = 48 << 10;
 constexpr int64_t kMaxPrepared = 1 << 20;
 constexpr int64_t kMaxDepth = 16 << 10;
 // A wide kernel reads this many columns in a row if it can: a page or more, which prefetches well.
-constexpr int64_t kWideColumns = 4096;
+constexpr int64_t kWideColumns = 8192;
 // The depth is split until there are about this many blocks to share.
 constexpr int64_t kEnoughBlocks = 8;
 
@@ -36,14 +36,19 @@ int64_t BlockRows(const Product& p) {
   return blocks == 1 ? p.rows : RoundUp(CeilDiv(p.rows, blocks), 12);  // whole register tiles
 }
 
+int64_t MostSums(Reach reach, int64_t rows) {
+  if (rows > kFewRows || reach == Reach::kWholeRows) return kMaxSums;
+  return reach == Reach::kWide ? kMaxSums / 3 : kMaxSums / 6;
+}
+
 Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_bytes) {
   const int64_t rows = BlockRows(p);
   const int64_t blocks =
       p.groups * CeilDiv(p.rows, rows) *
       CeilDiv(p.columns, kernel.reach == Reach::kAny ? kernel.column_step : kWideColumns);
-  // A slice is worth a thread's while, and its sums take at most 1/32 of its weights' bytes. Small
+  // A slice is worth a thread's while, and its sums take at most 1/64 of its weights' bytes. Small
   // layers may spend more than that to keep their rows of weights whole.
-  const int64_t share = kernel.reach == Reach::kWholeRows && p.depth < 2048 ? 8 : 32;
+  const int64_t share = kernel.reach == Reach::kWholeRows && p.depth < 2048 ? 8 : 64;
   const int64_t shallowest =
       Max(share * rows * kernel.word_bytes, (128 << 10) / p.columns) / weight_bytes;
   const int64_t wanted =
@@ -51,7 +56,8 @@ Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_byte
   int64_t slices = 1;
   while (2 * slices <= Min(wanted, p.depth / shallowest)) slices *= 2;
   const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), kernel.depth_step);
-  const int64_t passes = CeilDiv(slice_depth, Min(kMaxDepth, kMaxPrepared / rows));
+  const int64_t passes = CeilDiv(
+      slice_depth, kernel.short_depth ? kernel.short_depth : Min(kMaxDepth, kMaxPrepared / rows));
   return {rows, Max(CeilDiv(p.depth, slice_depth), 1), slice_depth,
           RoundUp(CeilDiv(slice_depth, passes), kernel.depth_step)};
 }
@@ -61,8 +67,8 @@ class ProductJob {
   ProductJob(const Product& p, const ProductKernel& kernel, double weight_bytes, int threads)
       : p_(p), kernel_(kernel), split_(SplitFor(p, kernel, weight_bytes)) {
     row_blocks_ = CeilDiv(p.rows, split_.rows);
-    max_columns_ =
-        Min(kWideColumns, kMaxSums / split_.rows / kernel.column_step * kernel.column_step);
+    max_columns_ = Min(kWideColumns, MostSums(kernel.reach, split_.rows) / split_.rows /
+                                         kernel.column_step * kernel.column_step);
     // A task is as narrow as the kernel allows, and a thread joins up the neighbours that it
     // claims. A wide kernel instead gets the widest tasks that keep all threads busy.
     task_columns_ = kernel.column_step;

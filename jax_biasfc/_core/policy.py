@@ -58,9 +58,11 @@ def choose(work: Work, platform: str | None) -> Choice:
 def _cpu_product(work: ProductWork) -> Choice:
     matrix = work.depth * work.columns
     wide = work.weights in ("float32", "float64")
+    if work.weights == "quantized":
+        return Choice(True, "XLA would unpack the weights in memory")
     if work.groups * matrix < (_SMALL_WIDE if wide else _SMALL):
         return Choice(False, "too small to pay for a call")
-    if work.weights in ("int8", "quantized") or (not wide and work.rows <= _MANY_ROWS):
+    if work.weights == "int8" or (not wide and work.rows <= _MANY_ROWS):
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
         return Choice(False, "XLA fuses so short a sum with its neighbours")

@@ -42,6 +42,8 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
       kernel.reach = Reach::kAny;
     }
   }
+  if (kernel.reach == Reach::kWide && rows <= kFewRows)
+    kernel.short_depth = 2 * kPackedSteps * Kind::kDepth;
   return kernel;
 }
 

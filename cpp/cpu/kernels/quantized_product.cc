@@ -148,8 +148,10 @@ ProductKernel Choose(const QuantizedProduct& p, int64_t rows) {
     kernel.accumulate = AccumulatePanels<Int8Activations<kBits>>;
   } else if (!p.transpose_w) {
     kernel.accumulate = AccumulatePacked<BackwardWeights<kBits>>;
+    kernel.short_depth = 2 * kPackedSteps;
   } else if (rows > kMaxPanelRows) {
     kernel.accumulate = AccumulatePacked<ForwardWeights<kBits>>;
+    kernel.short_depth = 2 * kPackedSteps;
   } else if (p.zero_point) {
     kernel.accumulate = AccumulatePanels<FloatActivations<kBits, true>>;
   } else {
