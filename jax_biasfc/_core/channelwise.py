@@ -9,7 +9,6 @@ from jax import Array
 from jax_biasfc._core import axes, dtypes, ffi, formulas, mesh_types
 from jax_biasfc._core.dtypes import DType
 from jax_biasfc._core.op import Op, Operands, Types
-from jax_biasfc._core.policy import ChannelWork
 
 
 def _per_channel_sizes(letters: str, channel_letters: str, sizes: axes.Sizes) -> dict[str, int]:
@@ -66,13 +65,6 @@ class Channelwise(Op):
             activation=ffi.activation_code(self.activation),
         )
         return [y.astype(self.dtype)]
-
-    def work(self, operands: Operands) -> ChannelWork:
-        return ChannelWork(
-            elements=axes.count(self.result, self.sizes(operands)),
-            read=tuple(operands[name].dtype for name in self._full_sized),
-            written=self.dtype,
-        )
 
     def tangent_term(self, name: str, operands: Operands, dtype: DType) -> Array:
         if name in ("x", "scale") and "scale" in self.letters:
@@ -144,13 +136,6 @@ class ChannelSum(Op):
             axes.sum_to(value, letters, target).astype(dtype)
             for value, (dtype, target) in zip(results, self.outputs, strict=False)
         ]
-
-    def work(self, operands: Operands) -> ChannelWork:
-        return ChannelWork(
-            elements=axes.count(self._all_letters, self.sizes(operands)),
-            read=tuple(operands[name].dtype for name in ("g", "factor") if name in operands),
-            written=self.outputs[1][0] if "scale" in operands else None,
-        )
 
 
 def sum_gradient(

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from jax_biasfc._core import axes, dtypes, formulas, mesh_types
 from jax_biasfc._core.dtypes import DType
-from jax_biasfc._core.policy import Work
+from jax_biasfc._core.policy import ProductWork
 
 Operands = Mapping[str, Array]
 Types = Mapping[str, Any]  # the abstract values of some operands
@@ -129,9 +129,9 @@ class Op(abc.ABC):
     def native(self, operands: Operands) -> list[Array]:
         """The results, from a kernel."""
 
-    @abc.abstractmethod
-    def work(self, operands: Operands) -> Work:
-        """What the policy needs to choose between the two. Reads only shapes and types."""
+    def work(self, operands: Operands) -> ProductWork | None:
+        """What the policy needs to know of a product. Reads only shapes and types."""
+        return None
 
     def mapped(self, operands: Operands, dims: Mapping[str, int]) -> list[Array]:
         """The op under `vmap`, with `dims` saying which axis of which operands is mapped."""

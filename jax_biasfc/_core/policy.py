@@ -1,10 +1,9 @@
-"""What `implementation=None` does. docs/performance.md has the measurements behind each rule."""
+"""What `implementation=None` does. docs/performance.md explains each rule."""
 
 import dataclasses
 from typing import NamedTuple
 
 from jax_biasfc._core import ffi
-from jax_biasfc._core.dtypes import DType
 
 _SMALL, _SMALL_WIDE = 1 << 14, 1 << 16  # weights; below this, XLA's inlined loop wins
 _FEW_ROWS, _MANY_ROWS = 64, 256
@@ -21,22 +20,8 @@ class ProductWork:
     rows: int
     depth: int
     columns: int
-    transposed: bool  # the weights lie as [columns, depth]
     indexed: bool  # the weights are picked from a stack, which XLA would copy
-    x_dtype: DType
     weights: str  # a type's name, or "quantized"
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ChannelWork:
-    """One pass over arrays of `elements` each."""
-
-    elements: int
-    read: tuple[DType, ...]  # the types of the full-sized operands
-    written: DType | None  # the type of the full-sized result, if there is one
-
-
-Work = ProductWork | ChannelWork
 
 
 class Choice(NamedTuple):
@@ -44,12 +29,13 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(work: Work, platform: str | None) -> Choice:
+def choose(work: ProductWork | None, platform: str | None) -> Choice:
+    """`work` is `None` for a channelwise op."""
     if not ffi.has_kernels(platform):
         return Choice(False, "no kernels for this platform")
     if platform == "cuda":
         return Choice(False, "the CUDA kernels have not been timed on a GPU")
-    if isinstance(work, ProductWork):
+    if work is not None:
         return _cpu_product(work)
     # A lowering cannot see its neighbours, and among elementwise ones a kernel doubles the time.
     return Choice(False, "XLA fuses it with its neighbours")

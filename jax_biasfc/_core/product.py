@@ -171,9 +171,7 @@ class Product(Op):
             rows=axes.count(plan.rows, sizes),
             depth=axes.count(plan.depth, sizes),
             columns=axes.count(plan.columns, sizes),
-            transposed=plan.transposed,
             indexed="index" in operands,
-            x_dtype=operands["x"].dtype,
             weights=operands["w"].dtype.name,
         )
 
