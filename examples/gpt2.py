@@ -27,7 +27,7 @@ import jax_biasfc as bfc
 Params = dict[str, Any]
 Config = dict[str, Any]
 Cache = list[tuple[Array, Array]]
-Step = Callable[[Params, Array, Cache, Any], tuple[Array, Cache]]
+Step = Callable[[Params, Any, Cache, Any], tuple[Array, Cache]]
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
 # How each format stores the blocks' matrices, and the embedding. The embedding is also the output
