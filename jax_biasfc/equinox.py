@@ -19,7 +19,7 @@ __all__ = ["accelerate", "quantize"]
 _Model = TypeVar("_Model")
 
 
-class Linear(eqx.nn.Linear):
+class _Linear(eqx.nn.Linear):
     """What `accelerate` makes of `equinox.nn.Linear`."""
 
     def __call__(self, x: Array, *, key: Array | None = None) -> Array:
@@ -33,7 +33,7 @@ class Linear(eqx.nn.Linear):
         return jnp.squeeze(y, 0) if self.out_features == "scalar" else y
 
 
-class Embedding(eqx.nn.Embedding):
+class _Embedding(eqx.nn.Embedding):
     """What `quantize` makes of `equinox.nn.Embedding`."""
 
     def __call__(self, x: Any, *, key: Array | None = None) -> Array:
@@ -50,8 +50,8 @@ def _copy(layer: Any, kind: Any, **changes: Any) -> Any:
 
 
 def _faster_class(layer: Any) -> type | None:
-    linear = layers.faster_class(layer, eqx.nn.Linear, Linear)
-    return linear or layers.faster_class(layer, eqx.nn.Embedding, Embedding)
+    linear = layers.faster_class(layer, eqx.nn.Linear, _Linear)
+    return linear or layers.faster_class(layer, eqx.nn.Embedding, _Embedding)
 
 
 def _is_unit(node: Any) -> bool:

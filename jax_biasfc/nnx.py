@@ -74,7 +74,7 @@ class Linear(nnx.Linear):
         return _dense(self, inputs, activation=self._activation, out_sharding=out_sharding)
 
 
-class LinearGeneral(nnx.LinearGeneral):
+class _LinearGeneral(nnx.LinearGeneral):
     """What `accelerate` makes of `flax.nnx.LinearGeneral`."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
@@ -92,7 +92,7 @@ class LinearGeneral(nnx.LinearGeneral):
         return _dense(self, x, out_sharding=out_sharding, **split)
 
 
-class Embed(nnx.Embed):
+class _Embed(nnx.Embed):
     """What `accelerate` makes of `flax.nnx.Embed`."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
@@ -153,8 +153,8 @@ class Bias(nnx.Module):
 def _faster_class(layer: Any) -> type | None:
     kind = (
         layers.faster_class(layer, nnx.Linear, Linear)
-        or layers.faster_class(layer, nnx.LinearGeneral, LinearGeneral)
-        or layers.faster_class(layer, nnx.Embed, Embed, ("__call__", "attend"))
+        or layers.faster_class(layer, nnx.LinearGeneral, _LinearGeneral)
+        or layers.faster_class(layer, nnx.Embed, _Embed, ("__call__", "attend"))
     )
     return kind if kind and _is_stock(layer) else None
 
@@ -182,11 +182,11 @@ def accelerate(model: _Model) -> _Model:
 
 
 def _layout(layer: Any, name: Any) -> tuple[int, int, bool] | None:
-    if not _faster_class(layer) or name != ("embedding" if isinstance(layer, Embed) else "kernel"):
+    if not _faster_class(layer) or name != ("embedding" if isinstance(layer, _Embed) else "kernel"):
         return None
-    if isinstance(layer, LinearGeneral):
+    if isinstance(layer, _LinearGeneral):
         return len(layer.in_features) + len(layer.out_features), len(layer.in_features), False
-    return 2, 1, isinstance(layer, Embed)
+    return 2, 1, isinstance(layer, _Embed)
 
 
 def _variables(model: Any) -> Iterator[tuple[str, Any, Any, nnx.Variable]]:
@@ -217,7 +217,7 @@ def quantize(
     model = _copy("nnx.quantize", model)
     found = list(_variables(model))
     uses = [
-        layers.Use(path, id(v), _read(v), _layout(layer, name), isinstance(layer, Embed))
+        layers.Use(path, id(v), _read(v), _layout(layer, name), isinstance(layer, _Embed))
         for path, layer, name, v in found
     ]
     weights = layers.quantize_all("nnx.quantize", uses, exclude, embedding_bits, quantize_options)
