@@ -1,5 +1,6 @@
 """Faster and quantized layers for Equinox models."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +18,8 @@ with layers.needing("equinox", __name__):
 __all__ = ["accelerate", "quantize"]
 
 _Model = TypeVar("_Model")
+# These wrappers rescale their layer's weights at every call, so they need them as an array.
+_NORMALIZERS = (eqx.nn.SpectralNorm, eqx.nn.WeightNorm)
 
 
 class _Linear(eqx.nn.Linear):
@@ -82,12 +85,15 @@ def accelerate(model: _Model) -> _Model:
 
 def _uses(tree: Any, prefix: tuple[str, ...] = ()) -> Iterator[layers.Use]:
     def is_leaf(node: Any) -> bool:
-        return _is_unit(node) or isinstance(node, eqx.nn.Shared)
+        return _is_unit(node) or isinstance(node, (eqx.nn.Shared, *_NORMALIZERS))
 
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
         path = (*prefix, *(jax.tree_util.keystr((key,), simple=True) for key in keys))
         if isinstance(node, eqx.nn.Shared):  # Its ties show only once they are filled in.
             yield from _uses(node(), (*path, "pytree"))
+        elif isinstance(node, _NORMALIZERS):
+            for use in _uses(node.layer, (*path, "layer")):
+                yield dataclasses.replace(use, layout=None)
         elif _faster_class(node):
             is_embedding = isinstance(node, eqx.nn.Embedding)
             yield layers.Use(

@@ -220,6 +220,10 @@ def quantize(
         layers.Use(path, id(v), _read(v), _layout(layer, name), isinstance(layer, _Embed))
         for path, layer, name, v in found
     ]
+    # These wrappers rescale their layer's `Param`s at every call, and would skip anything else.
+    for _, node in nnx.iter_graph(model, graph=True):
+        if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm):
+            uses += [layers.Use("", id(v), None, None) for *_, v in _variables(node)]
     weights = layers.quantize_all("nnx.quantize", uses, exclude, embedding_bits, quantize_options)
     variables = {key: Quantized(q) for key, q in weights.items()}
     for _, layer, name, variable in found:

@@ -102,6 +102,14 @@ def test_quantize_matches_the_rounded_weights_and_is_restored(tmp_path):
     np.testing.assert_array_equal(run_native(*run(restored)), result)
 
 
+def test_normalized_layers_keep_their_floats():
+    key, x = jax.random.key(0), normal(32)
+    model = [eqx.nn.WeightNorm(Preset(key)), Preset(key)]
+    small = bfc.equinox.quantize(model)
+    assert isinstance(small[1].weight, bfc.QuantizedWeights)
+    assert_close(small[0](x), model[0](x))
+
+
 def test_a_model_is_a_function_too():
     model, x = eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(0)), normal(4)
     assert absorbed(model, x) == [{"bias"}] * 2

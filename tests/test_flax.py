@@ -189,6 +189,20 @@ def test_tied_weights_stay_one_array():
     assert small.own.kernel is small.layers[0].kernel and isinstance(small.own.kernel, nnx.Param)
 
 
+@pytest.mark.parametrize("wrapper", [nnx.SpectralNorm, nnx.WeightNorm])
+def test_normalized_layers_keep_their_floats(wrapper):
+    rngs, x = nnx.Rngs(0), normal(2, 32)
+    model = nnx.Sequential(wrapper(Preset(rngs), rngs=rngs), Preset(rngs))
+    small = bfc.nnx.quantize(model)
+    assert isinstance(small.layers[1].kernel, bfc.nnx.Quantized)
+    assert_close(nnx.jit(call)(small.layers[0], x), nnx.jit(call)(model.layers[0], x))
+
+
+def test_fc_reads_a_quantized_variable_as_it_does_a_param():
+    layer, x = bfc.nnx.quantize(Preset(nnx.Rngs(0))), normal(2, 32)
+    assert_close(bfc.fc(x, layer.kernel, layer.bias), layer(x))
+
+
 def test_stacked_layers_are_quantized_and_scanned_in_place():
     stack = nnx.Linear(32, 32, rngs=nnx.Rngs(0), **INIT)
     stack.kernel, stack.bias = nnx.Param(normal(3, 32, 32)), nnx.Param(normal(3, 32))

@@ -114,6 +114,8 @@ def _float_operands(
 ) -> tuple[Array, Any, Array | None, DType]:
     x = common.array(op, "x", x)
     b = None if b is None else common.array(op, "b", b)
+    if unwrap := getattr(w, "__jax_array__", None):  # An NNX variable may hold quantized weights.
+        w = unwrap()
     quantized = w_name == "w" and isinstance(w, QuantizedWeights)
     w = w if quantized else common.array(op, w_name, w)
     dtype = common.result_type(op, preferred, x, w, b)
@@ -137,7 +139,7 @@ def fc(
     common.activation("fc", activation)
     check_precision("fc", precision)
     layer = _layer("fc", *_float_operands("fc", x, w, "w", b, preferred), **layout)
-    if isinstance(w, QuantizedWeights) and w._layout.quantize_activations:
+    if isinstance(layer.w, QuantizedWeights) and layer.w._layout.quantize_activations:
         common.float_type("fc", "the result of quantize_activations", layer.dtype)
     return layer
 
