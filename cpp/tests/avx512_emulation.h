@@ -11,8 +11,9 @@
 
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_fmadd_pd simde_mm512_fmadd_pd
+// The hardware's sums wrap around. SIMDe's are signed and must not, so they start from zero.
 #define _mm512_dpbusd_epi32(sums, a, b) \
-  simde_mm512_dpbusd_epi32(simde__m512i(sums), simde__m512i(a), simde__m512i(b))
+  (U32(sums) + U32(simde_mm512_dpbusd_epi32(simde__m512i{}, simde__m512i(a), simde__m512i(b))))
 
 namespace bfc::cpu::BFC_ISA {
 
