@@ -7,6 +7,7 @@ from jax_biasfc._core import ffi
 
 _SMALL, _SMALL_WIDE = 1 << 14, 1 << 16  # weights; below this, XLA's inlined loop wins
 _FEW_ROWS, _MANY_ROWS = 64, 256
+_TRANSPOSING_ROWS = range(33, 128)  # too many to stream [N, K], too few to repay transposing it
 _SHALLOW = 64
 _BEYOND_CACHE = 1 << 21  # weights
 _FRESH_BYTES = 32 << 20  # from this size on, malloc maps new pages for every array
@@ -20,6 +21,7 @@ class ProductWork:
     rows: int
     depth: int
     columns: int
+    transposed: bool  # the weights lie as [columns, depth]
     indexed: bool  # the weights are picked from a stack, which XLA would copy
     weights: str  # a type's name, or "quantized"
 
@@ -52,6 +54,8 @@ def _cpu_product(work: ProductWork) -> Choice:
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
         return Choice(False, "XLA fuses so short a sum with its neighbours")
+    if work.transposed and work.rows in _TRANSPOSING_ROWS and not work.indexed:
+        return Choice(False, "the kernel would transpose the weights for too few rows")
     if work.rows <= _FEW_ROWS:
         return Choice(True, "few rows")
     if work.indexed and work.rows <= _MANY_ROWS:
