@@ -25,6 +25,11 @@ def _per_channel_sizes(letters: str, channel_letters: str, sizes: axes.Sizes) ->
     return result
 
 
+def _shared_type(types: set[DType], wide: DType) -> DType:
+    """The one type in which a kernel takes arrays of these `types`."""
+    return dtypes.kernel_result(next(iter(types)), wide) if len(types) == 1 else wide
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Channelwise(Op):
     """`activation(x + b)`, or `activation(scale * x + y)`."""
@@ -48,8 +53,7 @@ class Channelwise(Op):
         target, channel = ("bias_add", "b") if "b" in operands else ("axpy", "scale")
         small = _per_channel_sizes(self.result, self.letters[channel], sizes)
         written = dtypes.kernel_result(self.dtype, wide)
-        types = {operands[name].dtype for name in self._full_sized}
-        read = dtypes.kernel_result(types.pop(), wide) if len(types) == 1 else wide
+        read = _shared_type({operands[name].dtype for name in self._full_sized}, wide)
         if written not in (read, wide):
             written = wide
         full = [
@@ -127,7 +131,7 @@ class ChannelSum(Op):
         else:
             # The second result is stored in the factor's type, and `g` has that type or a wide one.
             types = {operands["factor"].dtype, *(dtype for dtype, _ in self.outputs[1:])}
-            x_type = dtypes.kernel_result(types.pop(), wide) if len(types) == 1 else wide
+            x_type = _shared_type(types, wide)
             g, x = full("g", g_type if g_type == x_type else wide), full("factor", x_type)
             scale = full("scale", wide, small) if "scale" in operands else None
             dx = ((0,) if scale is None else x.shape, x_type)
