@@ -32,8 +32,8 @@ def fc(
 
     Args:
         x: `[..., K]`.
-        w: `[K, N]`, or `[N, K]` with `transpose_w`. Narrow floats, int8 and `QuantizedWeights`
-            are read as they are, and never widened in memory.
+        w: `[K, N]`, or `[N, K]` with `transpose_w`. The kernels read narrow floats, int8 and
+            `QuantizedWeights` as they are, and never widen them in memory.
         b: shaped like `w`'s output axes, or `[N]` or `[1, N]`.
         activation: `None`, `"relu"`, `"relu6"`, `"gelu"` or `"silu"`.
         transpose_w: whether `w`'s output axes come first. Unlike `w.T`, it copies nothing.
