@@ -1,10 +1,9 @@
 // The ways to multiply. An engine holds one lane's sums for a Layout, and has
-//   X                                 a stage's rows of x, in shared memory
-//   Fetch(p, offset, count)           starts to load up to 8 values of x
-//   Stage(p, fetched, x, row, k)      puts them in X
+//   X                                   a stage's rows of x, in shared memory
+//   Fetch(p, offset, count)             starts to load up to 8 values of x
+//   Stage(p, fetched, x, row, k)        puts them in X
 //   Add(p, layout, x, column, k, rows)  adds one patch to the sums
-//   Collect(rows, put)                has one lane call put(row, c, sum) for each of the warp's
-//   sums
+//   Collect(rows, put)                  calls put(row, c, sum) once for each of the warp's sums
 
 #pragma once
 

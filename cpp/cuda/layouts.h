@@ -1,8 +1,8 @@
 // The weight formats. A layout is one stage of a block's pipeline, in shared memory, with
 //   Copy(p, matrix, column, k)  starts to fill it, with zeros beyond the matrix
-//   Read(p, column, k, w)       one lane's weights: 4 columns, kColumnStride apart, by kRun of
-//   depth ReadBytes(column, k, w)     the same as packed int8, if they are integers Scales(column,
-//   k)           what those columns' sums must be multiplied by, if kScaled
+//   Read(p, column, k, w)       one lane's weights: 4 columns, kColumnStride apart, kRun deep
+//   ReadBytes(column, k, w)     the same as packed int8, if they are integers
+//   Scales(column, k)           what those columns' sums must be multiplied by, if kScaled
 //
 // A warp works on a patch of 32 columns by 4 runs: lane 4 g + t has run t of column set g.
 
