@@ -120,7 +120,7 @@ struct SumKernel {
           if (!kTimesX || !p.dx || k >= left) continue;
           Vector<X, kWidth> dx = {};
           BFC_UNROLL for (int j = 0; j < kWidth; ++j) dx.Set(j, Narrow<X>(g[k][j] * scale[j]));
-          At<Vector<X, kWidth>>(static_cast<X*>(p.dx) + at[k]) = dx;
+          StoreWhole(static_cast<X*>(p.dx) + at[k], dx);
         }
       }
       BFC_UNROLL for (int j = 0; j < kWidth; ++j) totals[j] += recent[j];

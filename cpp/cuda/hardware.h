@@ -1,5 +1,4 @@
-// Everything that only nvcc can compile. tests/shim.h stands in for this file, and for it
-// alone.
+// Everything that only nvcc can compile. tests/shim.h stands in for this file alone.
 
 #pragma once
 
@@ -7,8 +6,10 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #define BFC_DEVICE __device__ __forceinline__
 #define BFC_ANYWHERE __host__ __device__ __forceinline__
@@ -23,6 +24,20 @@ namespace bfc::cuda {
 template <class T>
 BFC_DEVICE T& At(const void* address) {
   return *static_cast<T*>(const_cast<void*>(address));
+}
+
+// At<T>(address) = value, for global memory, in one instruction. In an unrolled loop, nvcc 13.0 may
+// split that assignment into a store for each word.
+template <class T>
+BFC_DEVICE void StoreWhole(void* address, const T& value) {
+  if constexpr (sizeof(T) < 8) {
+    At<T>(address) = value;
+  } else {
+    std::conditional_t<sizeof(T) == 8, uint2, uint4> bits;
+    static_assert(sizeof bits == sizeof value && alignof(T) == sizeof(T));
+    memcpy(&bits, &value, sizeof bits);
+    __stwb(static_cast<decltype(bits)*>(address), bits);
+  }
 }
 
 BFC_DEVICE float FromF16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
@@ -72,6 +87,7 @@ BFC_DEVICE uint32_t SubtractPairs(uint32_t a, uint32_t b) {
 // most 11 significant bits, or with kPairs, two bfloat16 that are adjacent in depth.
 // Lane 4 g + t holds a = A[g, t], A[g + 8, t], A[g, t + 4], A[g + 8, t + 4];  b = B[t, g],
 // B[t + 4, g];  and d = D[g, 2 t], D[g, 2 t + 1], D[g + 8, 2 t], D[g + 8, 2 t + 1].
+// See "Matrix Fragments" in the PTX ISA, for mma.m16n8k8 and mma.m16n8k16.
 template <bool kPairs>
 BFC_DEVICE void MultiplyTiles(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&d)[4]) {
 #define BFC_MMA(shape, type)                                                     \

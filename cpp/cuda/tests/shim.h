@@ -90,6 +90,11 @@ T& At(const void* address) {
   return *static_cast<T*>(const_cast<void*>(address));
 }
 
+template <class T>
+void StoreWhole(void* address, const T& value) {
+  At<T>(address) = value;
+}
+
 inline float FromF16(uint16_t bits) { return emulation::BitCast<_Float16>(bits); }
 inline uint16_t ToF16(float value) { return emulation::BitCast<uint16_t>(_Float16(value)); }
 inline uint16_t ToBF16(float value) {
