@@ -91,14 +91,14 @@ def test_a_cuda_build_runs_its_cpu_kernels(name):
 
 
 @cuda_build
-def test_one_exported_program_holds_both_platforms_calls():
-    fun, arguments, _ = program("fc_int8", "native")
+def test_one_exported_program_holds_both_platforms_calls_for_any_number_of_rows():
+    fun, (x, w), _ = program("fc_int8", "native")
+    any_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 96"), x.dtype)
     exported = jax.export.export(
         fun, platforms=("cpu", "cuda"), disabled_checks=bfc.export_checks()
-    )(*arguments)
+    )(any_rows, w)
     calls = re.findall(r"custom_call @jax_biasfc_int8.*", exported.mlir_module())
     assert {"xui32>)" in call for call in calls} == {False, True}
-    x, w = arguments
     np.testing.assert_array_equal(exported.call(x, w), x.astype(np.int32) @ w.astype(np.int32))
 
 

@@ -110,6 +110,7 @@ def activation_code(activation: str | None) -> np.int32:
 
 def _cuda_workspace(target: str, elements: int) -> jax.ShapeDtypeStruct:
     """Room for partial sums. Any size gives right results; less leaves sums less finely split."""
+    elements = 1 << 20 if jax.export.is_symbolic_dim(elements) else elements
     words = 0 if target in ("bias_add", "axpy") else min(max(16 * elements, 1 << 18), 1 << 20)
     return jax.ShapeDtypeStruct((words,), jnp.uint32)
 
