@@ -167,7 +167,7 @@ def test_a_matrix_mapped_over_vectors_is_one_product(ops):
         lowered = jax.jit(jax.vmap(jax.vmap(layer, (None, 0)), (None, 0))).lower(w, xs)
         if ops.name == "native":
             text = compile_quickly(lowered).as_text()
-            assert re.findall(r"= f32\[([\d,]+)\]\S* custom-call", text) == ["1,3200,600"]
+            assert re.findall(r"= \(?f32\[([\d,]+)\].* custom-call\(", text) == ["1,3200,600"]
         else:
             (product,) = re.findall(r"dot_general.*", lowered.as_text())
             assert "tensor<600x821xf32>" in product

@@ -125,8 +125,8 @@ def test_shared_weights_are_one_call_and_one_weight_gradient(rng):
 
 
 def test_an_expert_for_each_token_copies_no_weights():
-    xs, experts = jnp.ones((8, 256)), jnp.arange(8) % 4
-    stack = jax.ShapeDtypeStruct((4, 256, 256), jnp.bfloat16)
+    xs, experts = jnp.ones((8, 2048)), jnp.arange(8) % 4
+    stack = jax.ShapeDtypeStruct((4, 2048, 2048), jnp.bfloat16)
 
     def route(xs, stack, experts):
         layer = functools.partial(bfc.fc, w=stack, implementation="native")
@@ -134,4 +134,4 @@ def test_an_expert_for_each_token_copies_no_weights():
 
     compiled = compile_quickly(jax.jit(route).lower(xs, stack, experts))
     assert kernels_in(compiled) == ["dense"]
-    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256
+    assert compiled.memory_analysis().temp_size_in_bytes < 2048 * 2048  # CUDA's workspace fits
