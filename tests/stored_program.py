@@ -1,20 +1,18 @@
-"""The program in data/native_v1.jaxexport, which calls all seven targets.
+"""The program in fixtures/native_v1.jaxexport, which calls all seven targets.
 
 That file stands for the programs that users have saved. If it stops working, the change that
-broke it needs a new target name: do not write the file again. It was made with jax 0.10.2, by
-
-    python tests/stored_program.py
+broke it needs a new target name: do not write the file again. It is `program` on the native ops,
+exported for the CPU by jax 0.10.2, with `jax_traceback_in_locations_limit=0` to keep paths out.
 """
 
 import pathlib
 
-import helpers
 import jax
 import numpy as np
 
 import jax_biasfc as bfc
 
-PATH = pathlib.Path(__file__).parent / "data" / "native_v1.jaxexport"
+PATH = pathlib.Path(__file__).parent / "fixtures" / "native_v1.jaxexport"
 
 
 def arguments():
@@ -47,10 +45,3 @@ def program(ops, x, w, b, stack, q4, q8, image):
         *with_gradients(ops.bias_add, image, x[0]),
         *with_gradients(ops.axpy, x, image, image),
     ]
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps file names out
-    native = jax.jit(lambda *values: program(helpers.ops_for("native"), *values))
-    export = jax.export.export(native, platforms=["cpu"], disabled_checks=bfc.export_checks())
-    PATH.write_bytes(export(*arguments()).serialize())
