@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_biasfc._accelerate import layers
 from jax_biasfc._arguments import common
+from jax_biasfc._core import mesh_types
 from jax_biasfc._core.formulas import ACTIVATIONS
 from jax_biasfc._ops.bias_add import bias_add
 from jax_biasfc._quantization.weights import QuantizedWeights
@@ -24,6 +26,31 @@ _Model = TypeVar("_Model")
 
 class Quantized(nnx.Variable):
     """Holds a layer's `QuantizedWeights`. It is no `Param`, so optimizers leave it alone."""
+
+    # Flax's sharding helpers take a variable for one array, and store one spec or one abstract
+    # array in it through these two methods. That would lose the packed structure.
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        super().set_value(_for_each_array(self.get_raw_value(), value), **options)
+
+    def replace(self, *value: Any, **updates: Any) -> Any:
+        return super().replace(
+            *(_for_each_array(self.get_raw_value(), v) for v in value), **updates
+        )
+
+
+def _for_each_array(held: Any, value: Any) -> Any:
+    """Applies a spec, or an abstract array's sharding, to each array of quantized weights."""
+
+    def abstract(array: Any) -> jax.ShapeDtypeStruct:
+        sharding = getattr(array, "sharding", None) or value.sharding
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    if isinstance(held, QuantizedWeights) and isinstance(value, PartitionSpec):
+        return jax.tree.map(lambda _: value, held)
+    if isinstance(held, QuantizedWeights) and isinstance(value, jax.ShapeDtypeStruct):
+        return jax.tree.map(abstract, held)
+    return value
 
 
 def _read(variable: Any) -> Any:
@@ -199,6 +226,25 @@ def _variables(model: Any) -> Iterator[tuple[str, Any, Any, nnx.Variable]]:
                     yield layers.dotted(path), node, name, value
 
 
+def _holder(q: QuantizedWeights, original: nnx.Variable) -> Quantized:
+    """A variable for `q`, with the original's sharding annotation moved to the packed axes."""
+    holder, metadata = Quantized(q), original.get_metadata()
+    names = metadata.get("out_sharding")
+    mesh = metadata.get("mesh") or jax.sharding.get_abstract_mesh()
+    if not isinstance(names, tuple | PartitionSpec) or not 0 < len(names) <= q.ndim:
+        return holder
+    spec = tuple(nnx.get_partition_spec(original).get_value())  # The names may be logical ones.
+    if mesh.empty or not set(jax.tree.leaves(spec)) <= set(mesh.axis_names):
+        return holder  # Only the mesh's sizes tell whether a name would cut a panel or a group.
+    stack, rest = len(q._stack_shape), (None,) * (q.ndim - len(names))
+    names, sharding = (*names, *rest), NamedSharding(mesh, PartitionSpec(*(spec + rest)[stack:]))
+    name_of = dict(zip(mesh_types.axes_in(sharding), names[stack:], strict=True)) | {(): None}
+    n, k, _ = q._layout.packed_axes(sharding, zero_point=False).scale
+    kept = {key: metadata[key] for key in ("mesh", "sharding_rules") if key in metadata}
+    holder.set_metadata(out_sharding=(*names[:stack], name_of[n], name_of[k]), **kept)
+    return holder
+
+
 def quantize(
     model: _Model, *, exclude: Iterable[str] = (), embedding_bits: int = 8, **quantize_options: Any
 ) -> _Model:
@@ -225,7 +271,7 @@ def quantize(
         if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm):
             uses += [layers.Use("", id(v), None, None) for *_, v in _variables(node)]
     weights = layers.quantize_all("nnx.quantize", uses, exclude, embedding_bits, quantize_options)
-    variables = {key: Quantized(q) for key, q in weights.items()}
+    variables = {id(v): _holder(weights[id(v)], v) for *_, v in found if id(v) in weights}
     for _, layer, name, variable in found:
         if id(variable) in variables:
             setattr(layer, name, variables[id(variable)])

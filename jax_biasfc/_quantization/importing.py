@@ -79,7 +79,7 @@ def _pack(
         qvalue,
         scale,
         *jax.tree.leaves(zero_point),
-        result_axes=lambda: layout.packed_axes(qvalue, zero_point is not None),
+        result_axes=lambda: layout.packed_axes(jax.typeof(qvalue).sharding, zero_point is not None),
     )
 
 

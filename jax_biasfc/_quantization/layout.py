@@ -5,6 +5,7 @@ import math
 from typing import Any, Self
 
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jax_biasfc._arguments import common
 from jax_biasfc._core import mesh_types
@@ -71,10 +72,10 @@ class Layout:
         matrix = array.reshape(math.prod(array.shape[:split]), math.prod(array.shape[split:]))
         return matrix.T if self.transpose_w else matrix
 
-    def packed_axes(self, w: Array, zero_point: bool) -> Packed:
-        """The mesh axes of each packed array: those of `w`, where they cut no panel or group."""
-        mesh, split = mesh_types.mesh_of(w), self.w_num_col_dims
-        k_axes, n_axes = common.matrix_axes(tuple(mesh_types.axes_of(w)), split, self.transpose_w)
+    def packed_axes(self, sharding: NamedSharding, zero_point: bool) -> Any:
+        """Each packed array's mesh axes: those of the weights, where they cut no panel or group."""
+        mesh, w_axes = sharding.mesh, tuple(mesh_types.axes_in(sharding))
+        k_axes, n_axes = common.matrix_axes(w_axes, self.w_num_col_dims, self.transpose_w)
 
         def along(axes: Any, shape: tuple[int, ...], unit: int) -> mesh_types.MeshAxes:
             names = mesh_types.flattened(axes, shape)

@@ -1,5 +1,6 @@
 """`quantize`."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -66,7 +67,7 @@ def quantize(
     packed = mesh_types.untyped(
         lambda w: _round(w, layout, zero_point),
         w,
-        result_axes=lambda: layout.packed_axes(w, zero_point),
+        result_axes=lambda: layout.packed_axes(jax.typeof(w).sharding, zero_point),
     )
     return QuantizedWeights(packed, layout)
 
