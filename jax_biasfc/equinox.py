@@ -27,7 +27,8 @@ class _Linear(eqx.nn.Linear):
 
     def __call__(self, x: Array, *, key: Array | None = None) -> Array:
         weight, is_scalar = self.weight, self.in_features == "scalar"
-        if jnp.ndim(x) != 1 - is_scalar or not jnp.issubdtype(weight.dtype, jnp.inexact):
+        is_float_matrix = weight.ndim == 2 and jnp.issubdtype(weight.dtype, jnp.inexact)
+        if jnp.ndim(x) != 1 - is_scalar or not is_float_matrix:
             # Equinox's own error, or whatever its `weight @ x` makes of such operands.
             if isinstance(weight, QuantizedWeights):
                 weight = weight.dequantize(weight.dtype)

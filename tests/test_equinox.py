@@ -1,5 +1,7 @@
 """Equinox models: faster layers, quantized layers, and `accelerate` on them."""
 
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -64,12 +66,19 @@ def test_accelerate_keeps_results_leaves_and_gradients():
     assert_close(run_native(*run(fast, with_gradient)), jax.jit(plain)(arrays))
 
 
+def test_a_subclass_can_still_be_pickled():
+    fast = bfc.equinox.accelerate(Preset(jax.random.key(0)))
+    assert_close(pickle.loads(pickle.dumps(fast)), fast)
+
+
 def test_unusual_shapes_mean_what_they_do_in_equinox():
     key = jax.random.key(0)
     layers = [eqx.nn.Linear(*sizes, key=key) for sizes in (("scalar", 4), (4, "scalar"), (4, 4))]
+    ensemble = jax.tree.map(lambda a: np.stack([a, a, a]), layers[2])
+    layers.append(ensemble)
 
     def outputs(layers, x):
-        return layers[0](x[0, 0]), layers[1](x[0]), layers[2](x)
+        return layers[0](x[0, 0]), layers[1](x[0]), layers[2](x), layers[3](x[0])
 
     fast, x = bfc.equinox.accelerate(layers), normal(4, 4)
     assert_close(run_native(outputs, fast, x), jax.jit(outputs)(layers, x))

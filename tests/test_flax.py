@@ -1,12 +1,17 @@
 """Flax models: faster layers, quantized layers, and `accelerate` on functions of them."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
+import meshes
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
+from helpers import kernels_in
+from jax.sharding import PartitionSpec as P
 from rewriting import absorbed, always_native, assert_close, normal, run_native  # noqa: F401
 
 import jax_biasfc as bfc
@@ -55,20 +60,24 @@ def call(model, *args):
     return model(*args)
 
 
-def our_calls(model, *args):
-    return str(jax.jit(call).lower(model, *args).compile().as_text()).count('target="jax_biasfc')
-
-
 def test_accelerate_copies_the_model_and_keeps_its_state():
     model = Model()
     fast = bfc.nnx.accelerate(model)
     assert jax.tree.structure(nnx.state(fast)) == jax.tree.structure(nnx.state(model))
     assert (type(model.layers[0]), type(fast.layers[0])) == (nnx.Linear, bfc.nnx.Linear)
     assert isinstance(fast.layers[1], Preset) and type(fast.own) is Doubling
-    assert our_calls(fast, IDS) == 4 + 2 + 1  # attention's projections, the layers, and attend
-    assert_close(jax.jit(call)(fast, IDS), jax.jit(call)(model, IDS))
+    compiled = jax.jit(call).lower(fast, IDS).compile()
+    assert len(kernels_in(compiled)) == 4 + 2 + 1  # attention's projections, the layers, and attend
+    assert_close(compiled(fast, IDS), jax.jit(call)(model, IDS))
     nnx.update(fast, jax.tree.map(np.zeros_like, nnx.state(model)))
     assert np.any(model.layers[0].kernel[...]) and not np.any(fast.layers[0].kernel[...])
+
+
+def test_a_subclass_can_still_be_pickled():
+    fast = bfc.nnx.accelerate(Preset(nnx.Rngs(0)))
+    restored = pickle.loads(pickle.dumps(fast))
+    assert type(restored) is type(fast) and restored.activation == "its own business"
+    assert_close(nnx.state(restored), nnx.state(fast))
 
 
 def test_training():
@@ -176,6 +185,45 @@ def test_a_quantized_model_is_saved_and_restored(tmp_path):
         checkpointer.wait_until_finished()
         restored = nnx.merge(graph, checkpointer.restore(tmp_path / "model", abstract))
     np.testing.assert_array_equal(jax.jit(call)(restored, IDS), jax.jit(call)(small, IDS))
+
+
+@pytest.mark.parametrize("mode", meshes.MODES)
+def test_a_sharded_model_is_restored_in_shards(mode, tmp_path):
+    def make():
+        split = {"out_sharding": ("a", "b")}
+        return bfc.nnx.quantize(nnx.Linear(64, 32, kernel_metadata=split, rngs=nnx.Rngs(0), **INIT))
+
+    with jax.set_mesh(mesh := meshes.square(mode)), ocp.StandardCheckpointer() as checkpointer:
+        small = nnx.jit(make)()
+        checkpointer.save(tmp_path / "model", nnx.state(small))
+        checkpointer.wait_until_finished()
+        graph, abstract = nnx.get_abstract_model(make, mesh)
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "model", abstract))
+    assert_close(restored.kernel.get_value(), small.kernel.get_value())
+    assert [a.sharding.spec for a in jax.tree.leaves(restored.kernel)] == [P("b", "a")] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "names", "group_size", "packed"),
+    [
+        ((64, 32), ("a",), 32, (None, "a")),
+        ((64, 48), ("a", "b"), 32, (None, "a")),  # three panels
+        ((64, 32), ("a", "b"), None, ("b", None)),  # one scale along K
+        ((2, 64, 32), ("a", None, "wide"), 32, ("a", "wide", None)),
+        ((64, 32), ("unknown", "b"), 32, None),
+    ],
+)
+def test_sharding_annotations_move_to_the_packed_axes(shape, names, group_size, packed):
+    def make():
+        layer, rules = nnx.Linear(*shape[-2:], rngs=nnx.Rngs(0)), (("wide", "b"),)
+        layer.kernel = nnx.Param(jnp.zeros(shape))
+        layer.kernel.set_metadata(out_sharding=names, sharding_rules=rules)
+        return bfc.nnx.quantize(layer, group_size=group_size)
+
+    with jax.set_mesh(meshes.square("auto")):
+        kernel = nnx.as_abstract(nnx.eval_shape(make)).kernel
+    assert kernel.get_metadata("out_sharding", None) == packed
+    assert isinstance(kernel.get_value(), bfc.QuantizedWeights) and kernel.shape == shape
 
 
 def test_tied_weights_stay_one_array():

@@ -58,7 +58,20 @@ def dense(
 @functools.cache
 def _beneath(user: type, ours: type) -> type:
     """`user`, inheriting from `ours` what it would have taken from the framework's layer."""
-    return type(user)(user.__name__, (user, ours), {"__module__": user.__module__})
+
+    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+        # pickle finds a class by its name, and this one's name leads to `user`.
+        return _blank, (user, ours), layer.__getstate__()
+
+    members: dict[str, Any] = {"__module__": user.__module__}
+    if user.__reduce__ is object.__reduce__ and user.__reduce_ex__ is object.__reduce_ex__:
+        members["__reduce_ex__"] = reduce
+    return type(user)(user.__name__, (user, ours), members)
+
+
+def _blank(user: type, ours: type) -> Any:
+    """What pickled layers are rebuilt from, so it keeps its name."""
+    return object.__new__(_beneath(user, ours))
 
 
 def faster_class(
