@@ -32,14 +32,9 @@ def pytest_runtest_setup(item):
         pytest.skip("about the CPU back end")
 
 
-@pytest.fixture(params=[None, "native", "xla"], ids=lambda value: value or "default")
-def implementation(request):
-    return request.param
-
-
-@pytest.fixture(params=helpers.IMPLEMENTATIONS)
+@pytest.fixture(params=["default", "native", "xla"])
 def ops(request):
-    """The six ops, bound to each implementation in turn and then to `bfc.reference`."""
+    """The six ops, bound to each implementation in turn. "xla" runs `bfc.reference`."""
     return helpers.ops_for(request.param)
 
 

@@ -15,11 +15,9 @@ import oracle
 import jax_biasfc as bfc
 from jax_biasfc._core import ffi
 
-IMPLEMENTATIONS = ("default", "native", "xla", "reference")
-
 
 def ops_for(name):
-    """The six ops as attributes, bound to one of `IMPLEMENTATIONS`."""
+    """The six ops as attributes, for "default", "native", "xla" or "reference"."""
 
     def bound(op):
         if name == "reference":

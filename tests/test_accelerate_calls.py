@@ -3,13 +3,12 @@
 import dataclasses
 import gc
 import inspect
-import subprocess
-import sys
 import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 import pytest
 from rewriting import always_native, assert_close, normal, run_native  # noqa: F401
 
@@ -111,8 +110,7 @@ for name in ("nnx", "linen", "equinox"):
     except ImportError as error:
         print(error)
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert [line.split("pip install ")[1] for line in result.stdout.splitlines()] == [
+    printed = processes.python("-c", script)
+    assert [line.split("pip install ")[1] for line in printed.splitlines()] == [
         f"'jax_biasfc[{extra}]'" for extra in ("flax", "flax", "equinox")
     ]

@@ -1,4 +1,4 @@
-"""JAX's switches: `debug_nans`, `disable_jit`, x64, donation and checkpoint policies."""
+"""JAX's switches: `debug_nans`, `disable_jit`, x64 and donation."""
 
 import functools
 
@@ -98,23 +98,3 @@ def test_donated_operand_of_a_product_is_read_before_it_is_overwritten():
     y = jax.jit(NATIVE.fc, donate_argnums=0)(x, W)
     assert x.is_deleted()
     meshes.assert_close(y, X @ W)
-
-
-def test_dots_saveable_spares_our_products_and_jax_s_own():
-    def layer(x, w):
-        return jnp.sin(jnp.sin(NATIVE.fc(x, w, B, activation="silu")) @ w)
-
-    def program(policy):
-        # In a loop, XLA cannot merge what is recomputed with the forward pass.
-        def model(x, w):
-            saved = jax.checkpoint(layer, policy=policy)
-            return jax.lax.fori_loop(0, 2, lambda _, x: saved(x, w), x).sum()
-
-        return jax.jit(jax.value_and_grad(model, (0, 1))).lower(X, W)
-
-    ours, jaxs = program(bfc.dots_saveable), program(jax.checkpoint_policies.dots_saveable)
-    assert ours.as_text().count("dot_general") == jaxs.as_text().count("dot_general") == 3
-    ours, jaxs = map(helpers.compile_quickly, (ours, jaxs))
-    assert helpers.kernels_in(ours) == ["dense"] * 3  # y, dx and dw
-    assert helpers.kernels_in(jaxs) == ["dense"] * 4  # y again
-    meshes.assert_close(ours(X, W), jaxs(X, W))

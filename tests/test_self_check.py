@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import processes
 import pytest
 
 import jax_biasfc as bfc
@@ -15,14 +16,11 @@ from jax_biasfc import __main__ as self_check
 
 
 def test_it_reports_the_set_up_and_passes_every_op():
-    environment = {**os.environ, "JAX_BIASFC_ISA": "portable"}
-    command = [sys.executable, "-m", "jax_biasfc"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert f"jax {jax.__version__}\n" in done.stdout
-    assert "Instruction set: portable" in done.stdout
-    assert "CUDA kernels: " in done.stdout
-    passed = {line[:-2].strip() for line in done.stdout.splitlines() if line.endswith(" ok")}
+    printed = processes.python("-m", "jax_biasfc", JAX_BIASFC_ISA="portable")
+    assert f"jax {jax.__version__}\n" in printed
+    assert "Instruction set: portable" in printed
+    assert "CUDA kernels: " in printed
+    passed = {line[:-2].strip() for line in printed.splitlines() if line.endswith(" ok")}
     assert passed == {*bfc.reference.__all__, "fc, 8-bit weights", "fc, 4-bit weights"}
 
 

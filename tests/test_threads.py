@@ -61,10 +61,10 @@ def test_the_instruction_set_is_a_cap(run_all):
     with configured("portable"):
         assert ffi.instruction_set() == "portable"
         portable = run_all()
-    with configured("neon" if "neon" in available else "avx512"):
+    with configured("neon_dot" if "neon" in available else "avx512"):
         assert ffi.instruction_set() == available[-1]
         # Wider vectors add in another order, which shows that the setting reaches the kernels.
-        assert available[-1] in ("portable", "neon") or run_all() != portable
+        assert "avx2" not in available or run_all() != portable
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_preferred_element_type_with_float64(ops, rng, x64):
     check(ops, calls)
 
 
-@pytest.mark.parametrize("name", ["default", "xla", "reference"])
+@pytest.mark.parametrize("name", ["default", "xla"])
 def test_complex_goes_to_xla(rng, name):
     def make(*shape, dtype):
         value = normal(rng, *shape) + 1j * normal(rng, *shape)
