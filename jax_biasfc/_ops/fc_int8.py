@@ -36,7 +36,7 @@ def fc_int8(
     Args:
         x, w: int8, shaped as for `fc`. K is at most 131,071.
         b: int32 in the units of the sums, or a float in the units of the result.
-        scale: float32, a scalar, `[1]` or `[N]`.
+        scale: float32: a scalar, `[1]`, `[N]`, or shaped like `w`'s output axes.
         activation: as in `fc`. An integer result allows only `None` and `"relu"`.
         out_dtype: int32 without `scale`. With it, int8 (the default) or a float type.
         rounding: `"half_even"`, `"toward_zero"` or `"half_away"`, for an int8 result, which is

@@ -45,7 +45,8 @@ def quantize(
         transpose_w, w_num_col_dims: as in `fc`. The result remembers them.
         quantize_activations: make `fc` round `x` to int8 too, which is faster and lossier.
 
-    A group that holds NaN or infinity becomes NaN. Under `vmap` the result is a stack.
+    A group that holds NaN or infinity becomes NaN. Under `vmap` the result is a stack, whose axis
+    must stay first (`out_axes=0`).
     """
     w = common.array("quantize", "w", w)
     if not dtypes.is_float(w.dtype):
