@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -19,7 +20,6 @@ from jax_biasfc._quantization.layout import Layout
 from jax_biasfc._quantization.packing import PANEL, Packed
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class QuantizedWeights:
     """Weights in 8 or 4 bits that stand in for `w` in `fc`. A pytree of ordinary arrays.
 
@@ -158,6 +158,13 @@ class QuantizedWeights:
         return cls(*importing.from_arrays(qvalue, scale, zero_point, dtype, options))
 
 
+jax.tree_util.register_pytree_with_keys(
+    QuantizedWeights,
+    QuantizedWeights.tree_flatten_with_keys,
+    QuantizedWeights.tree_unflatten,
+    # Every call of a jitted model flattens all its weights. This way takes no Python frame.
+    flatten_func=operator.attrgetter("_packed", "_whole"),
+)
 jax.export.register_pytree_node_serialization(
     QuantizedWeights,
     serialized_name="jax_biasfc.QuantizedWeights",
