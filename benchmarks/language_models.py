@@ -24,7 +24,7 @@ from examples import gpt2
 from examples.gpt2 import Params
 
 from . import llama, machine
-from .contenders.jnp import MAX_ROWS, _products
+from .contenders.jnp import MAX_ROWS, products
 from .tasks import LAYOUTS, Task
 from .timing import clock, paired
 
@@ -98,7 +98,7 @@ def _ranked(stores: dict[tuple[str, str], Params], part: str, rows: int) -> list
         Spelling(weights, layout, name, product)
         for weights, short in FLOATS.items()
         for layout in LAYOUTS
-        for name, product in _products(Task("fc", short, ()), layout).items()
+        for name, product in products(Task("fc", short, ()), layout).items()
         if rows <= MAX_ROWS.get(name, rows)
     ]
     return sorted(spellings, key=seconds)

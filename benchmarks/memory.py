@@ -19,10 +19,8 @@ from .results import Figure, Filters
 from .tasks import BITS, LAYOUTS, Task, random
 from .timing import clock
 
-SHAPE = (
-    2048,
-    2048,
-)  # Temporaries grow with K + N, so the smallest size in the target is the worst.
+# Temporaries grow with K + N, so the smallest size in the target is the worst.
+SHAPE = (2048, 2048)
 MANY_ROWS = 128
 QUANTIZED_SHAPE = (4096, 14336)
 PEAK_RESET = Path("/proc/self/clear_refs")
@@ -87,9 +85,8 @@ def _layers(filters: Filters) -> Iterator[Figure]:
                 "memory",
                 f"temporaries {task.label(rows)} {layout}{' backward' if backward else ''}",
                 (planned + grown) / task.bytes,
-                1 / 16
-                if rows <= 16
-                else 1,  # Even a 16-bit copy would be nearly twice the weights.
+                # Even a 16-bit copy would be nearly twice the weights.
+                1 / 16 if rows <= 16 else 1,
                 f"XLA {planned / 1e3:.0f} kB + peak growth {grown / 1e3:.0f} kB",
             )
 

@@ -41,10 +41,13 @@ class Times:
     wrong: list[str] = field(default_factory=list)
 
 
+def copies(nbytes: int) -> int:
+    return min(MAX_COPIES, math.ceil(ROTATION_BYTES / nbytes))
+
+
 def rotation(make: Callable[[], Any], nbytes: int) -> Iterator[Any]:
     """An endless round of separate copies, each made by `make` and `nbytes` in size."""
-    copies = min(MAX_COPIES, math.ceil(ROTATION_BYTES / nbytes))
-    return itertools.cycle([make() for _ in range(copies)])
+    return itertools.cycle([make() for _ in range(copies(nbytes))])
 
 
 def eager(

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <initializer_list>
 
+#include "cpu/huge_pages.h"
 #include "cpu/run.h"
 #include "ffi/handlers.h"
 
@@ -54,7 +55,8 @@ NB_MODULE(_cpu, module) {
     for (const cpu::Kernels* set : cpu::SupportedKernels()) names.push_back(set->name);
     return names;
   });
-  module.def("configure", [](size_t instruction_set, int64_t threads) {
+  module.def("configure", [](size_t instruction_set, int64_t threads, bool huge_pages) {
+    cpu::UseHugePages(huge_pages);
     kernels = cpu::SupportedKernels().at(instruction_set);
     max_threads = std::max<int64_t>(threads, 1);
   });

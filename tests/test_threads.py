@@ -69,7 +69,12 @@ def test_the_instruction_set_is_a_cap(run_all):
 
 @pytest.mark.parametrize(
     "setting",
-    [("JAX_BIASFC_ISA", "sse"), ("JAX_BIASFC_NUM_THREADS", "0"), ("JAX_BIASFC_NUM_THREADS", "two")],
+    [
+        ("JAX_BIASFC_ISA", "sse"),
+        ("JAX_BIASFC_NUM_THREADS", "0"),
+        ("JAX_BIASFC_NUM_THREADS", "two"),
+        ("JAX_BIASFC_HUGE_PAGES", "off"),
+    ],
 )
 def test_bad_settings(setting):
     with pytest.raises(ValueError, match="{} must be .*; got '{}'".format(*setting)):

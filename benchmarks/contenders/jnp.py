@@ -18,7 +18,7 @@ Ways = dict[str, Callable[..., Any]]
 MAX_ROWS = {"multiply-sum": 4, "row doubled": 1}
 
 
-def _products(task: Task, layout: str) -> Ways:
+def products(task: Task, layout: str) -> Ways:
     total = jnp.int32 if task.format == "i8" else jnp.float32
     dot = partial(jnp.einsum, f"mk,{layout}->mn", preferred_element_type=total)
 
@@ -70,7 +70,7 @@ def _fc(task: Task, layout: str) -> Iterator[Spelling]:
         y = product(x, scaled(w, *scale) if scale else w)
         return y if task.format == "i8" else y + task.b
 
-    for name, product in _products(task, layout).items():
+    for name, product in products(task, layout).items():
         spelling = chained(f"{layout} {name}", partial(layer, product), task, weights)
         yield replace(spelling, max_rows=MAX_ROWS.get(name, spelling.max_rows))
 

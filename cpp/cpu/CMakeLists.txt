@@ -2,7 +2,7 @@
 
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
-  instruction_sets.cc memory.cc run_channelwise.cc run_product.cc threads.cc)
+  huge_pages.cc instruction_sets.cc memory.cc run_channelwise.cc run_product.cc threads.cc)
 target_link_libraries(bfc_cpu PUBLIC bfc_common Threads::Threads)
 
 # Compiles kernels/ once more, in namespace `name`, over the vocabulary in isa/`header`.

@@ -20,7 +20,7 @@ struct Block {
 };
 
 // A block's running sums: `rows` rows of 4- or 8-byte words, `stride` words apart. Kernels may
-// write past the last column, up to a multiple of `column_step`.
+// write past the last column, up to a multiple of `column_step`, or lay the words out as they like.
 struct Sums {
   void* data;
   int64_t stride;
@@ -43,7 +43,7 @@ struct ProductKernel {
   // Rewrites the block's part of x in the form that `accumulate` reads.
   void (*prepare)(const Product&, const Block&, void* x);
   void (*accumulate)(const Product&, const Block&, const void* x, Sums);
-  void (*add)(const Block&, Sums from, Sums to);
+  void (*add)(const void* from, void* to, int64_t words);
   // Applies the epilogue and stores the results.
   void (*finish)(const Product&, const Block&, Sums);
 };
@@ -52,6 +52,8 @@ struct ProductKernel {
 // multiple of kPreparedRowStep.
 constexpr int kPreparedPadding = 96;
 constexpr int kPreparedRowStep = 16;
+
+constexpr int kMaxBlockRows = 192;
 
 // Up to this many rows, blocks are kept small enough that all temporaries together stay under
 // 1/16 of the size of 2048 x 2048 weights.

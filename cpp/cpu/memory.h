@@ -1,4 +1,4 @@
-// Memory for the kernels' temporaries and results.
+// Memory for the kernels' temporaries.
 
 #pragma once
 
@@ -25,9 +25,4 @@ class Scratch {
 };
 
 int ElementBytes(Type type);
-
-// A large result is usually fresh memory, and faulting it in 4 KB at a time takes longer than
-// computing it. This asks for huge pages where the system gives them only on request.
-void PrepareOutput(void* data, int64_t bytes);
-
 }  // namespace bfc::cpu

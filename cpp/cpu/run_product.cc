@@ -5,22 +5,21 @@
 #include <new>
 
 #include "cpu/arithmetic.h"
+#include "cpu/huge_pages.h"
 #include "cpu/memory.h"
 #include "cpu/run.h"
 
 namespace bfc::cpu {
 namespace {
 
-// A block's sums and the part of x in use stay in a 512 KB L2 cache.
-constexpr int64_t kMaxRows = 192;
-constexpr int64_t kMaxSums = 48 << 10;
 // Bounds the prepared x at a few megabytes, and the length of any one running sum.
 constexpr int64_t kMaxPrepared = 1 << 20;
 constexpr int64_t kMaxDepth = 16 << 10;
 // A wide kernel reads this many columns in a row if it can: a page or more, which prefetches well.
 constexpr int64_t kWideColumns = 8192;
-// The depth is split until there are about this many blocks to share.
+// The depth is split until there are about this many blocks to share, each worth a thread's while.
 constexpr int64_t kEnoughBlocks = 8;
+constexpr int64_t kMinSliceBytes = 128 << 10;
 
 // All that decides the order of the additions. It depends on the shapes alone, so that results do
 // not change with the number of threads.
@@ -32,13 +31,26 @@ struct Split {
 };
 
 int64_t BlockRows(const Product& p) {
-  const int64_t blocks = CeilDiv(p.rows, kMaxRows);
+  const int64_t blocks = CeilDiv(p.rows, kMaxBlockRows);
   return blocks == 1 ? p.rows : RoundUp(CeilDiv(p.rows, blocks), 12);  // whole register tiles
 }
 
-int64_t MostSums(Reach reach, int64_t rows) {
-  if (rows > kFewRows || reach == Reach::kWholeRows) return kMaxSums;
-  return reach == Reach::kWide ? kMaxSums / 3 : kMaxSums / 6;
+// The most columns in a block. Its sums and the part of x in use stay in a 512 KB L2 cache.
+int64_t BlockColumns(const ProductKernel& kernel, int64_t rows) {
+  int64_t sums = 48 << 10;
+  if (kernel.reach == Reach::kWholeRows) {
+    sums = 64 << 10;
+  } else if (rows <= kFewRows) {
+    sums = kernel.reach == Reach::kWide ? 16 << 10 : 6 << 10;
+  }
+  return Min(kWideColumns, sums / rows) / kernel.column_step * kernel.column_step;
+}
+
+// Each slice has sums of its own, and starts its streams of weights anew. So two slices may have
+// sums of 1/24 the size of their weights, and each doubling beyond that, a quarter as much.
+bool SlicesPay(int64_t slices, double column_bytes, int64_t columns, int64_t sum_bytes) {
+  const double each = column_bytes / slices;
+  return each * columns >= kMinSliceBytes && each >= 6 * slices * slices * sum_bytes;
 }
 
 Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_bytes) {
@@ -46,15 +58,14 @@ Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_byte
   const int64_t blocks =
       p.groups * CeilDiv(p.rows, rows) *
       CeilDiv(p.columns, kernel.reach == Reach::kAny ? kernel.column_step : kWideColumns);
-  // A slice is worth a thread's while, and its sums take at most 1/64 of its weights' bytes. Small
-  // layers may spend more than that to keep their rows of weights whole.
-  const int64_t share = kernel.reach == Reach::kWholeRows && p.depth < 2048 ? 8 : 64;
-  const int64_t shallowest =
-      Max(share * rows * kernel.word_bytes, (128 << 10) / p.columns) / weight_bytes;
-  const int64_t wanted =
-      blocks < kEnoughBlocks ? Max(kEnoughBlocks / blocks, Min(p.depth / kMaxDepth, 64)) : 1;
   int64_t slices = 1;
-  while (2 * slices <= Min(wanted, p.depth / shallowest)) slices *= 2;
+  if (blocks < kEnoughBlocks) {
+    while (2 * slices * blocks <= kEnoughBlocks &&
+           SlicesPay(2 * slices, p.depth * weight_bytes, p.columns, rows * kernel.word_bytes)) {
+      slices *= 2;
+    }
+    slices = Max(slices, Min(p.depth / kMaxDepth, 64));
+  }
   const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), kernel.depth_step);
   const int64_t passes = CeilDiv(
       slice_depth, kernel.short_depth ? kernel.short_depth : Min(kMaxDepth, kMaxPrepared / rows));
@@ -62,13 +73,18 @@ Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_byte
           RoundUp(CeilDiv(slice_depth, passes), kernel.depth_step)};
 }
 
+int64_t MatrixOf(const Product& p, int64_t group) {
+  if (!p.index) return group;
+  const int64_t index = p.index[group];
+  return Clamp(index < 0 ? index + p.stack : index, 0, p.stack - 1);
+}
+
 class ProductJob {
  public:
   ProductJob(const Product& p, const ProductKernel& kernel, double weight_bytes, int threads)
       : p_(p), kernel_(kernel), split_(SplitFor(p, kernel, weight_bytes)) {
     row_blocks_ = CeilDiv(p.rows, split_.rows);
-    max_columns_ = Min(kWideColumns, MostSums(kernel.reach, split_.rows) / split_.rows /
-                                         kernel.column_step * kernel.column_step);
+    max_columns_ = BlockColumns(kernel, split_.rows);
     // A task is as narrow as the kernel allows, and a thread joins up the neighbours that it
     // claims. A wide kernel instead gets the widest tasks that keep all threads busy.
     task_columns_ = kernel.column_step;
@@ -79,10 +95,9 @@ class ProductJob {
       while (others * parts < enough && others * parts % threads) ++parts;
       task_columns_ = RoundUp(CeilDiv(p.columns, parts), kernel.column_step);
     }
-    max_columns_ = RoundUp(Min(max_columns_, p.columns), task_columns_);
+    max_columns_ =
+        split_.slices > 1 ? task_columns_ : RoundUp(Min(max_columns_, p.columns), task_columns_);
     column_tasks_ = CeilDiv(p.columns, task_columns_);
-    // The padding keeps rows of sums in different cache sets.
-    stride_ = (split_.slices > 1 ? column_tasks_ * task_columns_ : max_columns_) + 80;
     if (split_.slices > 1) ReserveSlices();
   }
 
@@ -105,30 +120,30 @@ class ProductJob {
     int64_t x_group = 0, row = 0, k = 0;
   };
 
-  int64_t SumsBytes() const { return RoundUp(split_.rows * stride_ * kernel_.word_bytes, 64); }
+  // The padding keeps rows of sums in different cache sets.
+  static int64_t Stride(int64_t columns) { return columns + 80; }
+  int64_t SumsBytes() const {
+    return RoundUp(split_.rows * Stride(max_columns_) * kernel_.word_bytes, 64);
+  }
 
   void ReserveSlices() {
     thread_local Scratch scratch;
-    const int64_t blocks = p_.groups * row_blocks_, counters = blocks * column_tasks_;
-    const int64_t bytes = blocks * split_.slices * SumsBytes();
+    const int64_t counters = tasks() / split_.slices, bytes = tasks() * SumsBytes();
     slices_ = scratch.Reserve(bytes + counters * sizeof(*finished_));
     finished_ = reinterpret_cast<std::atomic<int32_t>*>(slices_ + bytes);
     for (int64_t i = 0; i < counters; ++i) new (finished_ + i) std::atomic<int32_t>(0);
   }
 
-  Sums SliceSums(int64_t strip, int64_t column) const {
-    return {slices_ + strip * SumsBytes() + column * kernel_.word_bytes, stride_};
+  char* SliceSums(int64_t strip, int64_t task) const {
+    return slices_ + (strip * column_tasks_ + task) * SumsBytes();
   }
 
   // A strip is one slice of one block of rows of one group.
   void RunColumns(int64_t strip, int64_t first, int64_t count) const {
     const int64_t slice = strip % split_.slices, row_block = strip / split_.slices;
     Block block;
-    block.group = block.matrix = row_block / row_blocks_;
-    if (p_.index) {
-      const int64_t index = p_.index[block.group];
-      block.matrix = Clamp(index < 0 ? index + p_.stack : index, 0, p_.stack - 1);
-    }
+    block.group = row_block / row_blocks_;
+    block.matrix = MatrixOf(p_, block.group);
     block.row = row_block % row_blocks_ * split_.rows;
     block.rows = Min(split_.rows, p_.rows - block.row);
     block.column = first * task_columns_;
@@ -139,11 +154,9 @@ class ProductJob {
     const int64_t x_bytes = RoundUp(split_.rows, kPreparedRowStep) *
                             (split_.depth + kPreparedPadding) * kernel_.word_bytes;
     char* x = scratch.Reserve(x_bytes + (slices_ ? 0 : SumsBytes()));
-    const Sums sums = slices_ ? SliceSums(strip, block.column) : Sums{x + x_bytes, stride_};
-    for (int64_t row = 0; row < block.rows; ++row) {
-      std::memset(static_cast<char*>(sums.data) + row * stride_ * kernel_.word_bytes, 0,
-                  count * task_columns_ * kernel_.word_bytes);
-    }
+    const Sums sums = {slices_ ? SliceSums(strip, first) : x + x_bytes,
+                       Stride(count * task_columns_)};
+    std::memset(sums.data, 0, block.rows * sums.stride * kernel_.word_bytes);
 
     const int64_t k_end = Min((slice + 1) * split_.slice_depth, p_.depth);
     for (block.k = slice * split_.slice_depth; block.k < k_end; block.k += split_.depth) {
@@ -157,19 +170,15 @@ class ProductJob {
       kernel_.accumulate(p_, block, x, sums);
     }
     if (!slices_) return kernel_.finish(p_, block, sums);
-    for (int64_t task = first; task < first + count; ++task) FinishIfLast(block, row_block, task);
-  }
 
-  // Whichever thread ends a task's last slice adds them all up, in a fixed order.
-  void FinishIfLast(Block block, int64_t row_block, int64_t task) const {
-    if (++finished_[row_block * column_tasks_ + task] < split_.slices) return;
-    block.column = task * task_columns_;
-    block.columns = Min(task_columns_, p_.columns - block.column);
-    const Sums total = SliceSums(row_block * split_.slices, block.column);
-    for (int64_t slice = 1; slice < split_.slices; ++slice) {
-      kernel_.add(block, SliceSums(row_block * split_.slices + slice, block.column), total);
+    // Whichever thread ends a task's last slice adds them all up, in a fixed order.
+    if (++finished_[row_block * column_tasks_ + first] < split_.slices) return;
+    char* total = SliceSums(row_block * split_.slices, first);
+    for (int64_t other = 1; other < split_.slices; ++other) {
+      kernel_.add(SliceSums(row_block * split_.slices + other, first), total,
+                  block.rows * sums.stride);
     }
-    kernel_.finish(p_, block, total);
+    kernel_.finish(p_, block, {total, sums.stride});
   }
 
   static inline std::atomic<uint64_t> jobs_{0};
@@ -178,19 +187,38 @@ class ProductJob {
   const ProductKernel kernel_;
   const Split split_;
   const uint64_t id_ = ++jobs_;
-  int64_t row_blocks_, max_columns_, task_columns_, column_tasks_, stride_;
+  int64_t row_blocks_, max_columns_, task_columns_, column_tasks_;
   char* slices_ = nullptr;
   std::atomic<int32_t>* finished_ = nullptr;
 };
 
-// Readies the result, and returns how many threads to use: none if there is nothing to compute.
-int Start(const Product& p, double weight_bytes, const Pool& pool) {
+// With few rows, reading the weights takes much of the time. `stack` holds `bytes` for each matrix.
+void NoteStack(const Product& p, const void* stack, int64_t bytes) {
+  if (p.rows > kMaxBlockRows) return;
+  if (!p.index) return NoteWeights(stack, p.stack * bytes);
+  for (int64_t group = 0; group < p.groups; ++group) {
+    NoteWeights(static_cast<const char*>(stack) + MatrixOf(p, group) * bytes, bytes);
+  }
+}
+
+void NoteWeightsOf(const Product& p) {
+  NoteStack(p, p.w.data, p.depth * p.columns * ElementBytes(p.w.type));
+}
+
+void NoteWeightsOf(const QuantizedProduct& p) {
+  NoteStack(p, p.w.data, p.panels * p.words * kPanel * sizeof(uint32_t));
+  NoteStack(p, p.scale, p.panels * p.scale_groups * kPanel * sizeof(float));
+}
+
+// Readies the memory, and returns how many threads to use: none if there is nothing to compute.
+template <class Problem>
+int Start(const Problem& p, double weight_bytes, const Pool& pool) {
   if (p.groups == 0 || p.rows == 0 || p.columns == 0) return 0;
   const int64_t results = p.groups * p.rows * p.columns;
   PrepareOutput(p.out.data, results * ElementBytes(p.out.type));
-  // One core reads about 20 bytes, or does about 40 multiply-adds, in a nanosecond.
+  NoteWeightsOf(p);
   const double weights = static_cast<double>(p.groups) * p.depth * p.columns;
-  return ThreadsFor(pool, weights * (weight_bytes / 20 + p.rows / 40.0) + results / 4.0);
+  return ThreadsFor(pool, weights * weight_bytes + 5.0 * results, weights * p.rows);
 }
 
 template <class Problem>

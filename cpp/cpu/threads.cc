@@ -110,7 +110,8 @@ void ParallelFor(Pool& pool, int threads, int64_t tasks,
   if (job->out_of_memory) throw std::bad_alloc();
 }
 
-int ThreadsFor(const Pool& pool, double nanoseconds) {
+int ThreadsFor(const Pool& pool, double bytes, double multiply_adds) {
+  const double nanoseconds = bytes / 20 + multiply_adds / 40;  // roughly, on one core
   const double useful = nanoseconds / kMinNanosecondsPerThread;
   return useful < 2 ? 1 : std::min<double>(useful, pool.size());
 }

@@ -22,7 +22,7 @@ class Pool {
 void ParallelFor(Pool& pool, int threads, int64_t tasks,
                  const std::function<void(int64_t, int64_t)>& run);
 
-// How many threads pay off for work that takes one thread about this long.
-int ThreadsFor(const Pool& pool, double nanoseconds);
+// How many threads pay off for work that moves this many bytes, and does this much arithmetic.
+int ThreadsFor(const Pool& pool, double bytes, double multiply_adds = 0);
 
 }  // namespace bfc::cpu

@@ -44,8 +44,6 @@ inline To ConvertHalves(From from, Convert convert) {
 
 #define _mm512_maskz_cvtepi8_epi32(mask, v) \
   BFC_HALVES(I32, mask, v, _mm256_cvtepi8_epi32(half.integers))
-#define _mm512_maskz_cvtepu8_epi32(mask, v) \
-  BFC_HALVES(I32, mask, v, _mm256_cvtepu8_epi32(half.integers))
 #define _mm512_maskz_cvtepu16_epi32(mask, v) \
   BFC_HALVES(I32, mask, v, _mm256_cvtepu16_epi32(half.integers))
 #define _mm512_maskz_cvtph_ps(mask, v) BFC_HALVES(F32, mask, v, _mm256_cvtph_ps(half.integers))

@@ -55,6 +55,8 @@ std::vector<Shape> ProductShapes(uint64_t seed) {
   shapes.push_back({r.Between(1, 3), r.Between(33000, 131071), r.Between(1, 9)});
   shapes.push_back({r.Between(1, 2), r.Between(16385, 20000), r.Between(1, 4), 8, 2});
   shapes.push_back({r.Between(180, 200), r.Between(5500, 7000), r.Between(1, 3)});
+  shapes.push_back({r.Between(33, 128), r.Between(512, 560), r.Between(1, 30)});
+  shapes.push_back({2, r.Between(16385, 17000), r.Between(65, 70)});
   shapes.insert(shapes.end(), {{0, 5, 7}, {3, 5, 0}, {3, 5, 7, 0}, {0, 0, 0}, {3, 0, 70, 2}});
   shapes.push_back({AnyRows(r), 0, r.Between(1, 20)});
   // Real layers are whole tiles, for which kernels may have paths of their own.

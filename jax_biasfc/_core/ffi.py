@@ -79,16 +79,18 @@ def instruction_set() -> str:
 
 
 def configure(settings: Mapping[str, str] = os.environ) -> None:
-    """Applies `JAX_BIASFC_ISA` and `JAX_BIASFC_NUM_THREADS`, to compiled programs too."""
+    """Applies the `JAX_BIASFC_*` variables, to compiled programs too."""
     global _instruction_set
     cap, threads = settings.get("JAX_BIASFC_ISA"), settings.get("JAX_BIASFC_NUM_THREADS")
     if cap and cap not in _ALLOWED_BY:
         raise ValueError(f"JAX_BIASFC_ISA must be one of {', '.join(_ALLOWED_BY)}; got {cap!r}")
     if threads and not (threads.isdecimal() and int(threads) > 0):
         raise ValueError(f"JAX_BIASFC_NUM_THREADS must be a positive integer; got {threads!r}")
+    if (pages := settings.get("JAX_BIASFC_HUGE_PAGES") or "1") not in ("0", "1"):
+        raise ValueError(f"JAX_BIASFC_HUGE_PAGES must be 0 or 1; got {pages!r}")
     names = instruction_sets()
     best = max(i for i, name in enumerate(names) if not cap or name in _ALLOWED_BY[cap])
-    _modules["cpu"].configure(best, min(int(threads or sys.maxsize), sys.maxsize))
+    _modules["cpu"].configure(best, min(int(threads or sys.maxsize), sys.maxsize), pages == "1")
     _instruction_set = names[best]
 
 

@@ -12,12 +12,10 @@ namespace bfc::cpu::BFC_ISA {
 constexpr const char* kName = "avx2";
 
 // Twelve sums hide the latency of two FMA pipes, and leave four registers for operands.
-constexpr Tile kOuterTile = {6, 2};
-constexpr Tile kDotTile = {6, 2};
-constexpr Tile kPanelTile = {6, 2};
-// An integer multiply-add takes two instructions, and a register between them.
-constexpr Tile kIntDotTile = {5, 2};
-constexpr Tile kIntPanelTile = {6, 2};
+constexpr Tiles kFloatTiles = {{6, 2}, {6, 2}, {6, 2}, {2, 6}, {6, 2}};
+// Integer sums have no latency to hide, and weights in L1 cost no instruction of their own. So the
+// best tile has one row of x, and spends two broadcasts on eight vectors.
+constexpr Tiles kIntTiles = {{1, 8}, {2, 4}, {5, 2}, {2, 4}, {1, 8}};
 
 // The additions are written in assembly to keep each sum in one register. Given intrinsics, GCC
 // moves sums about, and with all 16 registers in use it then spills them.
@@ -45,32 +43,34 @@ BFC_INLINE Halves HighHalves(U32 v) {
 }
 BFC_INLINE Halves ToF16(F32 v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
-// vpmaddubsw saturates, so exact products of any two int8 values go through int16.
-constexpr int kIntDepth = 2;
-constexpr int kWeightOffset = 0;
+// vpmaddubsw saturates unless its unsigned bytes are at most 128, so it gets the sizes of x, and
+// the weights take the signs. Negating -128 would overflow. Flipping its bits gives one less than
+// the negation, and what that leaves out is the excess.
+using IntX = TwoParts;
 
-BFC_INLINE U32 LoadAlongDepth(const int8_t* p) {
-  return U32(_mm256_cvtepi8_epi16(LoadBits<__m128i>(p)));
-}
-BFC_INLINE U32 LoadAcrossRows(const int8_t* p, int64_t step) {
-  const __m128i first = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p));
-  const __m128i second = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p + step));
-  return U32(_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(first, second)));
-}
-BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) {
-  U32 products;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(w), "x"(x));
-  return sums;
+BFC_INLINE U32 IntWeights(U32 bytes) { return bytes; }
+BFC_INLINE IntX ToIntX(U32 bytes) {
+  return {U32(Vector<int8_t>(bytes) < 0), U32(_mm256_abs_epi8(__m256i(bytes)))};
 }
 
+constexpr int kUnsignedOffset = 128;
+
+BFC_INLINE U32 PairProducts(U32 u, U32 s) {
+  return U32(_mm256_maddubs_epi16(__m256i(u), __m256i(s)));
+}
 // Eight steps of 2 * 15 * 127 fit in int16.
-BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) {
-  U32 products;
-  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(w), "x"(x));
+BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) {
+  sums = U32(U16(sums) + U16(PairProducts(u, s)));
+  asm("" : "+x"(sums));  // As a tree, the additions would need more registers than there are.
   return sums;
 }
 BFC_INLINE U32 NibbleTotals(U32 sums) {
   return U32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+BFC_INLINE U32 IntMul(U32 w, IntX x) { return NibbleTotals(PairProducts(x.second, w ^ x.first)); }
+BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(IntMul(w, x)));
+  return sums;
 }
 
 }  // namespace bfc::cpu::BFC_ISA

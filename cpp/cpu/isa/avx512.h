@@ -16,11 +16,8 @@ namespace bfc::cpu::BFC_ISA {
 constexpr const char* kName = "avx512";
 
 // 24 sums leave eight registers for operands. Unpacking codes needs more of them.
-constexpr Tile kOuterTile = {6, 4};
-constexpr Tile kDotTile = {6, 4};
-constexpr Tile kIntDotTile = {6, 4};
-constexpr Tile kPanelTile = {8, 2};
-constexpr Tile kIntPanelTile = {8, 2};
+constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {8, 2}};
+constexpr Tiles kIntTiles = {{6, 4}, {4, 4}, {6, 4}, {4, 6}, {8, 2}};
 
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
@@ -29,9 +26,6 @@ BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
 // warns that the plain forms read an uninitialized value.
 constexpr uint16_t kAllLanes = 0xffff;
 
-BFC_INLINE U32 ZeroExtend(const int8_t* p) {
-  return U32(_mm512_maskz_cvtepu8_epi32(kAllLanes, LoadBits<__m128i>(p)));
-}
 BFC_INLINE F32 Widen(const BF16* p) {
   return F32(U32(_mm512_maskz_cvtepu16_epi32(kAllLanes, LoadBits<__m256i>(p))) << 16);
 }
@@ -48,21 +42,18 @@ BFC_INLINE Halves ToF16(F32 v) {
 }
 
 // vpdpbusd multiplies unsigned bytes by signed ones. Flipping the top bit adds 128.
-constexpr int kIntDepth = 4;
-constexpr int kWeightOffset = 128;
-constexpr uint32_t kTopBits = 0x80808080;
+using IntX = U32;
 
-BFC_INLINE U32 LoadAlongDepth(const int8_t* p) { return LoadBits<U32>(p) ^ kTopBits; }
-BFC_INLINE U32 LoadAcrossRows(const int8_t* p, int64_t step) {
-  return (ZeroExtend(p) | ZeroExtend(p + step) << 8 | ZeroExtend(p + 2 * step) << 16 |
-          ZeroExtend(p + 3 * step) << 24) ^
-         kTopBits;
-}
-BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) {
+BFC_INLINE U32 IntWeights(U32 bytes) { return bytes ^ 0x80808080; }
+BFC_INLINE IntX ToIntX(U32 bytes) { return bytes; }
+BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   return U32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
 }
+BFC_INLINE U32 IntMul(U32 w, IntX x) { return IntMadd(w, x, U32{}); }
 
-BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) { return IntMadd(w, x, sums); }
+constexpr int kUnsignedOffset = 128;
+
+BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) { return IntMadd(u, s, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -17,11 +17,8 @@ constexpr const char* kName = "neon";
 #endif
 
 // Four vectors span a panel, or a cache line of float32. 24 sums leave eight registers over.
-constexpr Tile kOuterTile = {6, 4};
-constexpr Tile kDotTile = {6, 4};
-constexpr Tile kIntDotTile = {4, 4};
-constexpr Tile kPanelTile = {4, 4};
-constexpr Tile kIntPanelTile = {4, 4};
+constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {4, 4}};
+constexpr Tiles kIntTiles = {{6, 4}, {4, 4}, {4, 4}, {4, 6}, {4, 4}};
 
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) {
   return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
@@ -30,30 +27,22 @@ BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) {
   return F64(vfmaq_f64(float64x2_t(c), float64x2_t(a), float64x2_t(b)));
 }
 
-BFC_INLINE int8x8_t LoadFourBytes(const int8_t* p) {
-  return vreinterpret_s8_u32(vdup_n_u32(LoadBits<uint32_t>(p)));
-}
-
 BFC_INLINE F32 Widen(const BF16* p) { return F32(vshll_n_u16(LoadBits<uint16x4_t>(p), 16)); }
 BFC_INLINE F32 Widen(const F16* p) { return F32(vcvt_f32_f16(LoadBits<float16x4_t>(p))); }
 BFC_INLINE F32 Widen(const int8_t* p) {
-  return F32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(LoadFourBytes(p))))));
+  const int8x8_t bytes = vreinterpret_s8_u32(vdup_n_u32(LoadBits<uint32_t>(p)));
+  return F32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));
 }
 BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Halves); }
 BFC_INLINE Halves ToF16(F32 v) {
   return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v))));
 }
 
-constexpr int kIntDepth = 4;
-constexpr int kWeightOffset = 0;
+using IntX = U32;
 
-BFC_INLINE U32 LoadAlongDepth(const int8_t* p) { return LoadBits<U32>(p); }
-BFC_INLINE U32 LoadAcrossRows(const int8_t* p, int64_t step) {
-  const int8x8_t even = vzip1_s8(LoadFourBytes(p), LoadFourBytes(p + 2 * step));
-  const int8x8_t odd = vzip1_s8(LoadFourBytes(p + step), LoadFourBytes(p + 3 * step));
-  return U32(vzip1q_s8(vcombine_s8(even, even), vcombine_s8(odd, odd)));
-}
-BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) {
+BFC_INLINE U32 IntWeights(U32 bytes) { return bytes; }
+BFC_INLINE IntX ToIntX(U32 bytes) { return bytes; }
+BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   const int8x16_t a = int8x16_t(w), b = int8x16_t(x);
 #if defined(__ARM_FEATURE_DOTPROD)
   return U32(vdotq_s32(int32x4_t(sums), a, b));
@@ -63,8 +52,11 @@ BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) {
   return sums + U32(vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(a, b))));
 #endif
 }
+BFC_INLINE U32 IntMul(U32 w, IntX x) { return IntMadd(w, x, U32{}); }
 
-BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) { return IntMadd(w, x, sums); }
+constexpr int kUnsignedOffset = 0;
+
+BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) { return IntMadd(u, s, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -11,11 +11,8 @@ namespace bfc::cpu::BFC_ISA {
 constexpr const char* kName = "portable";
 
 // Sized for 16 registers and no fused multiply-add.
-constexpr Tile kOuterTile = {4, 2};
-constexpr Tile kDotTile = {3, 3};
-constexpr Tile kIntDotTile = {3, 2};
-constexpr Tile kPanelTile = {2, 4};
-constexpr Tile kIntPanelTile = {2, 4};
+constexpr Tiles kFloatTiles = {{4, 2}, {4, 2}, {3, 3}, {2, 4}, {2, 4}};
+constexpr Tiles kIntTiles = {{2, 4}, {1, 4}, {3, 2}, {2, 3}, {2, 4}};
 
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return a * b + c; }
 BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return a * b + c; }
@@ -53,24 +50,23 @@ BFC_INLINE Halves ToF16(F32 v) {
 }
 
 // The product of two int8 values fits in int16, where even baseline CPUs can multiply vectors.
-constexpr int kIntDepth = 2;
-constexpr int kWeightOffset = 0;
+// So x is kept as its even and its odd bytes, widened.
+using IntX = TwoParts;
 
-BFC_INLINE U32 LoadAlongDepth(const int8_t* p) {
-  return U32(__builtin_convertvector(LoadBits<Vector<int8_t, 8>>(p), I16));
-}
-BFC_INLINE U32 LoadAcrossRows(const int8_t* p, int64_t step) {
-  const auto row = [](const int8_t* q) {
-    return U32(__builtin_convertvector(LoadBits<Bytes>(q), I32));
-  };
-  return (row(p) & 0xffff) | row(p + step) << 16;
-}
+BFC_INLINE U32 IntWeights(U32 bytes) { return bytes; }
+BFC_INLINE IntX ToIntX(U32 bytes) { return {U32(I16(U16(bytes) << 8) >> 8), U32(I16(bytes) >> 8)}; }
 BFC_INLINE U32 AddPairs(U16 v) { return U32((I32(U32(v) << 16) >> 16) + (I32(v) >> 16)); }
-BFC_INLINE U32 IntMadd(U32 w, U32 x, U32 sums) { return sums + AddPairs(U16(w) * U16(x)); }
+BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
+  const auto [even, odd] = ToIntX(w);
+  return sums + AddPairs(U16(even) * U16(x.first)) + AddPairs(U16(odd) * U16(x.second));
+}
+BFC_INLINE U32 IntMul(U32 w, IntX x) { return IntMadd(w, x, U32{}); }
 
-BFC_INLINE U32 NibbleMadd(U32 w, U32 x, U32 sums) {
-  const U16 low = U16(I16(U16(x) << 8) >> 8), high = U16(I16(x) >> 8);
-  return U32(U16(sums) + (U16(w) & 0xff) * low + (U16(w) >> 8) * high);
+constexpr int kUnsignedOffset = 128;
+
+BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) {
+  const auto [even, odd] = ToIntX(s);
+  return U32(U16(sums) + (U16(u) & 0xff) * U16(even) + (U16(u) >> 8) * U16(odd));
 }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return AddPairs(U16(sums)); }
 

@@ -4,25 +4,26 @@
 // Such a header defines `BFC_VECTOR_BYTES`, includes this, and then provides:
 //
 //   kName                  its name in JAX_BIASFC_ISA
-//   kOuterTile, kDotTile, kIntDotTile, kPanelTile, kIntPanelTile
-//                          the largest register tile of each kernel
+//   kFloatTiles, kIntTiles the largest register tile of each kernel
 //   Madd(a, b, c)          a * b + c on F32 and F64
 //   Widen(p)               an F32 from BF16, F16 or int8_t elements
 //   HighHalves(v)          the top 16 bits of each lane of a U32
 //   ToF16(v)               F32 rounded to the bits of float16
 //
-// For exact int8, a 32-bit lane holds kIntDepth consecutive values along the depth: two as int16,
-// or four as int8. Weights have kWeightOffset added to them, where the hardware wants them
-// unsigned.
+// For exact int8, a 32-bit lane holds four consecutive bytes along the depth.
 //
-//   LoadAlongDepth(p)        the lanes from one run of weights
-//   LoadAcrossRows(p, step)  the lanes from kIntDepth rows of weights, `step` apart
-//   IntMadd(w, x, sums)      adds each lane's dot product to its sum, wrapping around
+//   IntWeights(bytes)      weights in the form that the hardware multiplies
+//   IntX, ToIntX(bytes)    likewise x, as one U32 or as a TwoParts. Zeros stay zeros.
+//   IntMadd(w, x, sums)    adds each lane's dot product to its sum, wrapping around. It may add an
+//                          excess too that depends on x alone, which zero weights then reveal.
+//   IntMul(w, x)           the same from zero
 //
-// For 4-bit weights, a lane holds four bytes: from 0 to 15 in w, and signed in x.
+// With 4-bit weights, one side of each product is small, and so is cheaper to add up.
 //
-//   NibbleMadd(w, x, sums)   adds each lane's dot product, for up to 8 steps, to any form of sums
-//   NibbleTotals(sums)       that form as int32
+//   NibbleMadd(u, s, sums) adds each lane's dot product, for up to 8 steps, to any form of sums.
+//                          s is signed, and u is unsigned if kUnsignedOffset is not zero.
+//   NibbleTotals(sums)     that form as int32
+//   kUnsignedOffset        what to add to a signed byte so that it can be u: 128 or 0
 
 #pragma once
 
@@ -47,6 +48,7 @@ using I32 = Vector<int32_t>;
 using U32 = Vector<uint32_t>;
 using I16 = Vector<int16_t>;
 using U16 = Vector<uint16_t>;
+using U8 = Vector<uint8_t>;
 using Halves = Vector<uint16_t, kVectorBytes / 2>;  // as many lanes as F32
 using Bytes = Vector<int8_t, kVectorBytes / 4>;     // likewise
 
@@ -57,9 +59,22 @@ struct F16 {
   uint16_t bits;
 };
 
-// `rows` of x against `width` vectors of columns, or in a dot kernel, `width` columns.
+struct TwoParts {
+  U32 first, second;
+};
+
 struct Tile {
   int rows, width;
+};
+
+// The kernel of each is in kernels/, in the file of its name. For int8, the widths of `outer` and
+// `band` are multiples of 4.
+struct Tiles {
+  Tile outer;  // rows of x, and vectors of columns
+  Tile band;   // steps of the depth, and vectors of columns
+  Tile dot;    // rows of x, and columns
+  Tile lane;   // vectors of rows of x, and columns
+  Tile panel;  // rows of x, and vectors of columns
 };
 
 template <class V>

@@ -2,48 +2,52 @@
 
 #pragma once
 
+#include "cpu/kernels/band_product.h"
 #include "cpu/kernels/dot_product.h"
 #include "cpu/kernels/lane_product.h"
-#include "cpu/kernels/row_major_product.h"
+#include "cpu/kernels/packed_weights.h"
 
 namespace bfc::cpu::BFC_ISA {
 
-// Leaves `finish` to the caller.
-template <class Kind, class Element>
+template <class Kind, class Element, auto kFinish>
 ProductKernel DenseKernel(const Product& p, int64_t rows) {
   using Word = typename Kind::Word;
+  // With more rows than these, packing the weights pays. That is cheaper for integers, and for
+  // shallow weights, where the lane kernel spends much of its time on storing sums.
+  constexpr int kMaxBandRows = Kind::kDepth == 1 ? 24 : 12;
+  const int64_t max_lane_rows = Clamp(p.depth / 4, 32, 128);
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(Word);
-  kernel.prepare = PrepareRows<Kind>;
-  kernel.add = AddSums<Word>;
   kernel.column_step = Max(kStripColumns<Kind>, 64);
-  kernel.depth_step = kStreams;
+  kernel.depth_step = 8;
   kernel.reach = Reach::kWide;
+  kernel.prepare = PrepareRows<Kind>;
   kernel.accumulate =
       p.transpose_w ? AccumulateTransposed<Kind, Element> : AccumulateRowMajor<Kind, Element>;
+  kernel.add = AddSums<Word>;
+  kernel.finish = kFinish;
   // Rare pairs of types, such as narrow weights in a float64 product, stop at the general kernels.
   if constexpr (sizeof(Word) == 4 || sizeof(Element) == 8) {
-    if (!p.transpose_w && rows <= kOuterTile.rows && p.columns > 64) {
-      WithConstant<kOuterTile.rows>(
-          rows, [&](auto count) { kernel.accumulate = AccumulateStreams<Kind, Element, count>; });
+    if (!p.transpose_w && rows <= kMaxBandRows && p.columns > 64) {
+      kernel.depth_step = Bands<Kind>::kStreams;
       kernel.reach = Reach::kWholeRows;
-    } else if (p.transpose_w && rows <= Kind::kDot.rows) {
-      WithConstant<Kind::kDot.rows>(rows, [&](auto count) {
+      kernel.prepare = Bands<Kind>::Prepare;
+      kernel.accumulate = Bands<Kind>::template Accumulate<Element>;
+      kernel.finish = Bands<Kind>::template Finish<kFinish>;
+    } else if (p.transpose_w && rows <= Kind::kTiles.dot.rows) {
+      WithConstant<Kind::kTiles.dot.rows>(rows, [&](auto count) {
         kernel.accumulate = AccumulateDots<Kind, Element, count>;
         kernel.column_step = DotWidth<Kind>(count) * kLanes<Word>;
       });
       kernel.reach = Reach::kAny;
-    } else if (p.transpose_w && rows <= kMaxLaneRows<Kind>) {
-      WithConstant<kMaxRowVectors>(CeilDiv(rows, kLanes<Word>), [&](auto count) {
-        kernel.prepare = PrepareLanes<Kind, count>;
-        kernel.accumulate = AccumulateLanes<Kind, Element, count>;
-      });
-      kernel.column_step = kLaneColumnStep;
+    } else if (p.transpose_w && rows <= max_lane_rows) {
+      kernel.column_step = Lanes<Kind>::kWidth * kLanes<Word>;
       kernel.reach = Reach::kAny;
+      kernel.prepare = Lanes<Kind>::Prepare;
+      kernel.accumulate = Lanes<Kind>::template Accumulate<Element>;
     }
   }
-  if (kernel.reach == Reach::kWide && rows <= kFewRows)
-    kernel.short_depth = 2 * kPackedSteps * Kind::kDepth;
+  if (kernel.reach == Reach::kWide && rows <= kFewRows) kernel.short_depth = 512;
   return kernel;
 }
 

@@ -33,7 +33,7 @@ struct RowReader {
 // How many rows of weights a tile reads side by side. Memory is fastest with about eight streams.
 template <class Kind>
 constexpr int DotWidth(int rows) {
-  const int fit = Kind::kDot.rows * Kind::kDot.width / rows;
+  const int fit = Kind::kTiles.dot.rows * Kind::kTiles.dot.width / rows;
   return fit >= 8 ? 8 : fit >= 4 ? 4 : fit;
 }
 
@@ -48,31 +48,33 @@ void AccumulateDots(const Product& p, const Block& block, const void* prepared, 
   const auto x = PreparedRows<Kind>(block, prepared);
   const auto weights = WeightRows<Element>(p, block);
   const Reader reader = {WeightsEnd<Element>(p)};
+  const int64_t plane = Plane<Kind>(block);
   const int64_t columns = block.columns, run = RoundUp(CeilDiv(columns, kWidth), kCount);
   const int64_t whole = block.depth / Reader::kRun * kCount, rest = block.depth % Reader::kRun;
 
   for (int64_t first = 0; first < Min(run, columns); first += kCount) {
     V partial[kRows][kWidth][kCount];
     for (int i = 0; i < kCount; ++i) {
+      // Columns beyond the last repeat it. Their sums are never stored.
+      const auto column = [&](int c) { return weights[Min(c * run + first + i, columns - 1)]; };
       const Element* w[kWidth];
+      BFC_UNROLL for (int c = 0; c < kWidth; ++c) w[c] = column(c);
       V tile[kRows][kWidth];
       Clear(tile);
-      // Columns beyond the last repeat it. Their sums are never stored.
-      BFC_UNROLL for (int c = 0; c < kWidth; ++c) w[c] =
-          weights[Min(c * run + first + i, columns - 1)];
       for (int64_t k = 0; k < whole; k += kCount) {
-        MultiplyTile<Kind>(
-            [&](int r) { return InRegister(Load<Word>(x[r] + k)); },
-            [&](int c) { return InRegister(Kind::AlongDepth(w[c] + k * Kind::kDepth)); }, tile);
+        PrefetchStreams(w, k * Kind::kDepth, Reader::kRun);
+        const auto load = [&](int c) { return Kind::AlongDepth(w[c] + k * Kind::kDepth); };
+        MultiplyTile<Kind>([&](int r) { return InRegister(LoadX<Kind>(x[r] + k, plane)); },
+                           [&](int c) { return kRows > 1 ? InRegister(load(c)) : load(c); }, tile);
       }
       BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
         BFC_UNROLL for (int r = 0; r < kRows; ++r) partial[r][c][i] = tile[r][c];
       }
       for (int c = 0; rest && c < kWidth; ++c) {
-        const V tail = reader.Tail(
-            weights[Min(c * run + first + i, columns - 1)] + whole * Kind::kDepth, rest);
+        const V tail = reader.Tail(column(c) + whole * Kind::kDepth, rest);
         BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-          partial[r][c][i] = Kind::MultiplyAdd(tail, Load<Word>(x[r] + whole), partial[r][c][i]);
+          V& sum = partial[r][c][i];
+          sum = Kind::MultiplyAdd(tail, LoadX<Kind>(x[r] + whole, plane), sum);
         }
       }
     }

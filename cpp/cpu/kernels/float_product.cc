@@ -10,9 +10,8 @@ template <class T>
 ProductKernel Choose(const Product& p, int64_t rows) {
   ProductKernel kernel;
   WithElements<T>(p.w, [&](auto* w) {
-    kernel = DenseKernel<FloatKind<T>, std::decay_t<decltype(*w)>>(p, rows);
+    kernel = DenseKernel<FloatKind<T>, std::decay_t<decltype(*w)>, FinishFloats<T>>(p, rows);
   });
-  kernel.finish = FinishFloats<T>;
   return kernel;
 }
 

@@ -6,19 +6,6 @@
 namespace bfc::cpu::BFC_ISA {
 namespace {
 
-// What kWeightOffset has added to every sum of a row.
-uint32_t Excess(const Product& p, Block block, int64_t row) {
-  if (kWeightOffset == 0 || p.depth == 0) return 0;
-  block.k = 0;
-  const int8_t* x = static_cast<const int8_t*>(p.x.data) + XOffset(p, block) + row * p.depth;
-  U32 sums = {};
-  ForVectors<int8_t>(p.depth, [&](int64_t k, auto lanes) {
-    sums =
-        IntMadd(Splat(0x01010101u * kWeightOffset), U32(lanes.template Get<int8_t>(x + k)), sums);
-  });
-  return SumLanes(sums);
-}
-
 I32 AddSaturating(I32 a, I32 b) {
   const I32 wrapped = I32(U32(a) + U32(b));
   return ((a ^ wrapped) & (b ^ wrapped)) < 0 ? (a >> 31) ^ INT32_MAX : wrapped;
@@ -41,9 +28,10 @@ void Finish(const Product& product, const Block& block, Sums sums) {
   const auto* int_bias =
       p.bias.type == Type::kI32 ? static_cast<const int32_t*>(p.bias.data) : nullptr;
   const auto* float_bias = int_bias ? nullptr : static_cast<const float*>(p.bias.data);
+  const int8_t* x = static_cast<const int8_t*>(p.x.data) + XOffset(p, block) - block.k;
   for (int64_t row = 0; row < block.rows; ++row) {
     const uint32_t* totals = RowsOf<uint32_t>(sums)[row];
-    const uint32_t excess = Excess(p, block, row);
+    const uint32_t excess = Excess(x + row * p.depth, p.depth);
     const int64_t offset = OutOffset(p, block) + row * p.columns, first = block.column;
     ForVectors<float>(block.columns, [&](int64_t i, auto lanes) {
       const auto put = [&](auto* out, auto v) { lanes.Put(out + offset + i, v); };
@@ -73,9 +61,7 @@ void Finish(const Product& product, const Block& block, Sums sums) {
 }  // namespace
 
 ProductKernel ChooseInt8(const Int8Product& p, int64_t rows) {
-  ProductKernel kernel = DenseKernel<IntKind, int8_t>(p, rows);
-  kernel.finish = Finish;
-  return kernel;
+  return DenseKernel<IntKind, int8_t, Finish>(p, rows);
 }
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -1,103 +1,128 @@
-// Products of a few vectors' worth of rows with dense [N, K] weights. Here the lanes run along the
+// Products of some vectors' worth of rows with dense [N, K] weights. Here the lanes run along the
 // rows of x, and each weight is broadcast. So the weights are read once, as they lie, at an even
 // pace, and are never transposed.
 
 #pragma once
 
-#include "cpu/kernels/dot_product.h"
+#include "cpu/kernels/number_kinds.h"
 
 namespace bfc::cpu::BFC_ISA {
 
-constexpr int kMaxRowVectors = 4;
+// The rows of x are taken a tile at a time, each laid out as [word][vector].
 template <class Kind>
-constexpr int kMaxLaneRows = kMaxRowVectors * kLanes<typename Kind::Word>;
-
-// Rows of weights in a tile. Each takes a general register too.
-constexpr int LaneWidth(int vectors) {
-  return Min(8, kOuterTile.rows * kOuterTile.width / vectors);
-}
-// A multiple of every LaneWidth, and of a vector.
-constexpr int kLaneColumnStep = 48;
-
-// Transposes x to [words][kVectors] vectors, with zeros for the rows and the depth beyond its own.
-template <class Kind, int kVectors>
-void PrepareLanes(const Product& p, const Block& block, void* x) {
-  using Word = typename Kind::Word;
-  constexpr int kCount = kLanes<Word>, kWords = 8 * kCount, kDepth = kWords * Kind::kDepth;
-  auto* to = static_cast<typename Kind::V*>(x);
-  for (int v = 0; v < kVectors; ++v) {
-    const int64_t rows = Min(kCount, block.rows - v * kCount),
-                  offset = XOffset(p, block) + v * kCount * p.depth;
-    for (int64_t k = 0; k < block.depth; k += kDepth) {
-      const int64_t depth = Min(kDepth, block.depth - k);
-      alignas(kCacheLine) Word part[kCount][kWords];
-      if (rows < kCount || depth < kDepth) __builtin_memset(part, 0, sizeof part);
-      for (int r = 0; r < rows; ++r) Kind::Prepare(p.x, offset + r * p.depth + k, depth, part[r]);
-      for (int word = 0; word * Kind::kDepth < depth; word += kCount) {
-        typename Kind::V square[kCount];
-        BFC_UNROLL for (int i = 0; i < kCount; ++i) square[i] = Load<Word>(part[i] + word);
-        Transpose(square);
-        BFC_UNROLL for (int i = 0; i < kCount; ++i)
-            to[(k / Kind::kDepth + word + i) * kVectors + v] = square[i];
-      }
-    }
-  }
-}
-
-// As in AccumulateDots, a tile takes one column from each of several runs.
-template <class Kind, class Element, int kVectors>
-void AccumulateLanes(const Product& p, const Block& block, const void* prepared, Sums sums) {
+struct Lanes {
   using Word = typename Kind::Word;
   using V = typename Kind::V;
-  using Reader = RowReader<Kind, Element>;
-  constexpr int kWidth = LaneWidth(kVectors), kCount = kLanes<Word>, kRun = Reader::kRun;
-  const auto weights = WeightRows<Element>(p, block);
-  const Reader reader = {WeightsEnd<Element>(p)};
-  const int64_t columns = block.columns, run = CeilDiv(columns, kWidth), depth = block.depth;
-  const int64_t whole = depth / kRun * kRun;
+  static constexpr int kCount = kLanes<Word>, kWidth = Kind::kTiles.lane.width;
+  static constexpr int kTileVectors = Kind::kTiles.lane.rows, kTileRows = kTileVectors * kCount;
+  static constexpr int kRun = kCount * Kind::kDepth;  // weights in a vector
 
-  for (int64_t first = 0; first < run; ++first) {
-    const Element* w[kWidth];
-    BFC_UNROLL for (int c = 0; c < kWidth; ++c) w[c] = weights[Min(c * run + first, columns - 1)];
-    // Weights are widened into `words`, a vector ahead of their use, and broadcast from there.
-    alignas(kCacheLine) Word words[2][kWidth][kCount], ends[kWidth][kCount];
-    for (int c = 0; whole < depth && c < kWidth; ++c) {
-      Store(ends[c],
-            reader.Tail(weights[Min(c * run + first, columns - 1)] + whole, depth - whole));
+  static BFC_INLINE int64_t Words(const Block& block) {
+    return RoundUp(CeilDiv(block.depth, Kind::kDepth), kCount);
+  }
+  static BFC_INLINE int VectorsFrom(const Block& block, int64_t row) {
+    return CeilDiv(Min(kTileRows, block.rows - row), kCount);
+  }
+
+  // Transposes x, with zeros for the rows and the depth beyond its own.
+  static void Prepare(const Product& p, const Block& block, void* x) {
+    constexpr int kWords = 8 * kCount, kDepth = kWords * Kind::kDepth;
+    for (int64_t row = 0; row < block.rows; row += kCount) {
+      const int64_t tile = row / kTileRows * kTileRows, vectors = VectorsFrom(block, tile);
+      const int64_t rows = Min(kCount, block.rows - row),
+                    offset = XOffset(p, block) + row * p.depth;
+      Word* to = static_cast<Word*>(x) + tile * Words(block) + (row - tile);
+      for (int64_t k = 0; k < block.depth; k += kDepth) {
+        const int64_t depth = Min(kDepth, block.depth - k);
+        alignas(kCacheLine) Word part[kCount][kWords];
+        if (rows < kCount || depth < kDepth) __builtin_memset(part, 0, sizeof part);
+        for (int r = 0; r < rows; ++r) Kind::Prepare(p.x, offset + r * p.depth + k, depth, part[r]);
+        for (int word = 0; word * Kind::kDepth < depth; word += kCount) {
+          V square[kCount];
+          BFC_UNROLL for (int i = 0; i < kCount; ++i) square[i] = Load<Word>(part[i] + word);
+          Transpose(square);
+          BFC_UNROLL for (int i = 0; i < kCount; ++i, to += vectors * kCount) Store(to, square[i]);
+        }
+      }
     }
-    const V* x = static_cast<const V*>(prepared);
+    SplitX<Kind>(static_cast<Word*>(x), RoundUp(block.rows, kCount) * Words(block),
+                 Plane<Kind>(block));
+  }
+
+  // Adds one tile of rows times one tile of columns to `totals`. The depth is whole vectors.
+  template <int kVectors, class Element>
+  static __attribute__((noinline)) void Multiply(const Word* x, int64_t plane,
+                                                 const Element* const (&columns)[kWidth],
+                                                 int64_t depth, V (&totals)[kWidth][kTileVectors]) {
+    const Element* w[kWidth];
+    BFC_UNROLL for (int c = 0; c < kWidth; ++c) w[c] = columns[c];
     V tile[kVectors][kWidth];
-    Clear(tile);
-    const auto multiply = [&](auto row) __attribute__((always_inline)) {
-      BFC_UNROLL for (int i = 0; i < kCount; ++i, x += kVectors) {
-        MultiplyTile<Kind>([&](int v) { return InRegister(x[v]); },
-                           [&](int c) { return Splat(LoadBits<Word>(row(c) + i)); }, tile);
+    Fill(tile, [&](int v, int c) { return totals[c][v]; });
+    const auto multiply = [&](auto weights) __attribute__((always_inline)) {
+      BFC_UNROLL for (int i = 0; i < kCount; ++i, x += kVectors * kCount) {
+        MultiplyTile<Kind>([&](int v) { return InRegister(LoadX<Kind>(x + v * kCount, plane)); },
+                           [&](int c) { return weights(c, i); }, tile);
       }
     };
-    if constexpr (std::is_same_v<Word, Element>) {
-      for (int64_t k = 0; k < whole; k += kRun) multiply([&](int c) { return w[c] + k; });
+    if constexpr (std::is_same_v<typename Kind::Value, Element>) {
+      for (int64_t k = 0; k < depth; k += kRun) {
+        PrefetchStreams(w, k, kRun);
+        multiply([&](int c, int i) { return Kind::SplatWeights(w[c] + k + i * Kind::kDepth); });
+      }
     } else {
+      // Weights are widened into `words`, a vector ahead of their use, and broadcast from there.
+      alignas(kCacheLine) Word words[2][kWidth][kCount];
       const auto widen = [&](int64_t k) __attribute__((always_inline)) {
-        BFC_UNROLL for (int c = 0; c < kWidth; ++c)
-            Store(words[k / kRun & 1][c], Kind::AlongDepth(w[c] + k));
+        BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
+          Store(words[k / kRun & 1][c], Kind::AlongDepth(w[c] + k));
+        }
       };
-      if (whole) widen(0);
-      for (int64_t k = 0; k < whole; k += kRun) {
-        if (k + kRun < whole) widen(k + kRun);
-        multiply([&](int c) { return words[k / kRun & 1][c]; });
+      if (depth) widen(0);
+      for (int64_t k = 0; k < depth; k += kRun) {
+        PrefetchStreams(w, k, kRun);
+        if (k + kRun < depth) widen(k + kRun);
+        multiply([&](int c, int i) { return Splat(words[k / kRun & 1][c][i]); });
       }
     }
-    if (whole < depth) multiply([&](int c) { return ends[c]; });
-
-    alignas(kCacheLine) Word totals[kWidth][kVectors * kCount];
     BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
-      BFC_UNROLL for (int v = 0; v < kVectors; ++v) Store(totals[c] + v * kCount, tile[v][c]);
-    }
-    for (int c = 0; c < kWidth && c * run + first < columns; ++c) {
-      const Rows<Word> to = RowsOf<Word>(sums).From(0, c * run + first);
-      for (int64_t row = 0; row < block.rows; ++row) *to[row] += totals[c][row];
+      BFC_UNROLL for (int v = 0; v < kVectors; ++v) totals[c][v] = tile[v][c];
     }
   }
-}
+
+  // As in AccumulateDots, a tile takes one column from each of several runs.
+  template <class Element>
+  static void Accumulate(const Product& p, const Block& block, const void* x, Sums sums) {
+    const auto weights = WeightRows<Element>(p, block);
+    const int64_t columns = block.columns, run = CeilDiv(columns, kWidth);
+    const int64_t rest = block.depth % kRun, whole = block.depth - rest;
+    Element padded[kWidth][kRun] = {};
+    for (int64_t first = 0; first < run; ++first) {
+      const Element *w[kWidth], *ends[kWidth];
+      for (int c = 0; c < kWidth; ++c)
+        w[c] = weights[Min(c * run + first, columns - 1)], ends[c] = padded[c];
+      for (int64_t row = 0; row < block.rows; row += kTileRows) {
+        V totals[kWidth][kTileVectors];
+        Clear(totals);
+        WithConstant<kTileVectors>(VectorsFrom(block, row), [&](auto vectors) {
+          const Word* from = static_cast<const Word*>(x) + row * Words(block);
+          Multiply<vectors>(from, Plane<Kind>(block), w, whole, totals);
+          if (rest == 0) return;
+          // Only now: reading a row's end any sooner would wait for memory.
+          for (int c = 0; row == 0 && c < kWidth; ++c)
+            __builtin_memcpy(padded[c], w[c] + whole, rest * sizeof(Element));
+          Multiply<vectors>(from + whole / Kind::kDepth * vectors * kCount, Plane<Kind>(block),
+                            ends, kRun, totals);
+        });
+        // Columns beyond the last repeat it, into the padding of the sums.
+        const int64_t rows = Min(kTileRows, block.rows - row);
+        for (int64_t r = 0; r < rows; ++r) {
+          Word* to = RowsOf<Word>(sums)[row + r] + first;
+          BFC_UNROLL for (int c = 0; c < kWidth; ++c) to[c * run] +=
+              LoadBits<Word>(reinterpret_cast<const Word*>(totals[c]) + r);
+        }
+      }
+    }
+  }
+};
 
 }  // namespace bfc::cpu::BFC_ISA

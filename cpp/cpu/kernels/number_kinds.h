@@ -7,65 +7,148 @@
 
 namespace bfc::cpu::BFC_ISA {
 
+// `AcrossRows` reads kDepth rows of [K, N] weights, and gives the kDepth vectors that they make.
+
 template <class T>
 struct FloatKind {
+  using Value = T;
   using Word = T;
   using V = Vector<T>;
+  using X = V;
   static constexpr int kDepth = 1;
-  static constexpr Tile kDot = kDotTile;
+  static constexpr Tiles kTiles = kFloatTiles;
 
   static BFC_INLINE void Prepare(Input x, int64_t offset, int64_t count, T* to) {
     Convert(x, offset, count, to);
   }
-  static BFC_INLINE V MultiplyAdd(V w, V x, V sums) { return Madd(w, x, sums); }
+  static BFC_INLINE V MultiplyAdd(V w, X x, V sums) { return Madd(w, x, sums); }
   template <class Element>
   static BFC_INLINE V AlongDepth(const Element* p) {
     return Load<T>(p);
   }
+  static BFC_INLINE V SplatWeights(const T* p) { return Splat(*p); }
   template <class Element>
-  static BFC_INLINE V AcrossRows(const Element* p, int64_t) {
-    return Load<T>(p);
+  static BFC_INLINE void AcrossRows(const Element* p, int64_t, V* to) {
+    *to = Load<T>(p);
   }
 };
 
 // Unsigned, so that sums may wrap around on the way to a total that fits.
 struct IntKind {
+  using Value = int8_t;
   using Word = uint32_t;
   using V = U32;
-  static constexpr int kDepth = kIntDepth;
-  static constexpr Tile kDot = kIntDotTile;
-  using Value = std::conditional_t<kDepth == 2, int16_t, int8_t>;
+  using X = IntX;
+  static constexpr int kDepth = 4;
+  static constexpr Tiles kTiles = kIntTiles;
 
-  static BFC_INLINE void Prepare(Input x, int64_t offset, int64_t count, Word* words) {
-    const int8_t* __restrict from = static_cast<const int8_t*>(x.data) + offset;
-    char* __restrict to = reinterpret_cast<char*>(words);
-    for (int64_t k = 0; k < count; ++k) StoreBits(to + k * sizeof(Value), Value{from[k]});
+  static BFC_INLINE void Prepare(Input x, int64_t offset, int64_t count, void* to) {
+    __builtin_memcpy(to, static_cast<const int8_t*>(x.data) + offset, count);
   }
-  static BFC_INLINE V MultiplyAdd(V w, V x, V sums) { return IntMadd(w, x, sums); }
-  static BFC_INLINE V AlongDepth(const int8_t* p) { return LoadAlongDepth(p); }
-  static BFC_INLINE V AcrossRows(const int8_t* p, int64_t step) { return LoadAcrossRows(p, step); }
+  static BFC_INLINE V MultiplyAdd(V w, X x, V sums) { return IntMadd(w, x, sums); }
+  static BFC_INLINE V AlongDepth(const int8_t* p) { return IntWeights(LoadBits<V>(p)); }
+  static BFC_INLINE V SplatWeights(const int8_t* p) { return IntWeights(Splat(LoadBits<Word>(p))); }
+  static BFC_INLINE void AcrossRows(const int8_t* p, int64_t stride, V* to) {
+    V rows[kDepth];
+    BFC_UNROLL for (int i = 0; i < kDepth; ++i) rows[i] = AlongDepth(p + i * stride);
+    InterleaveBytes(rows);
+    BFC_UNROLL for (int i = 0; i < kDepth; ++i) to[i] = rows[i];
+  }
 };
+
+// One step of [K, N] weights, kWidth vectors wide.
+template <class Kind, class Element, int kWidth>
+BFC_INLINE void ReadAcross(const Element* p, int64_t stride, typename Kind::V (&to)[kWidth]) {
+  static_assert(kWidth % Kind::kDepth == 0);
+  BFC_UNROLL for (int v = 0; v < kWidth; v += Kind::kDepth) {
+    Kind::AcrossRows(p + v * kLanes<typename Kind::Word>, stride, to + v);
+  }
+}
+
+// What IntMadd adds beyond the true products, over `count` values of x.
+BFC_INLINE uint32_t Excess(const int8_t* x, int64_t count) {
+  U32 sums = {};
+  ForVectors<int8_t>(count, [&](int64_t k, auto lanes) {
+    sums = IntMadd(IntWeights(U32{}), ToIntX(U32(lanes.template Get<int8_t>(x + k))), sums);
+  });
+  return SumLanes(sums);
+}
+
+// Where x has two parts, they are stored alike, the second `plane` words after the first.
+template <class Kind>
+constexpr int kParts = sizeof(typename Kind::X) / sizeof(typename Kind::V);
+
+template <class Kind, class Word>
+BFC_INLINE typename Kind::X LoadX(const Word* p, int64_t plane) {
+  if constexpr (kParts<Kind> == 2) {
+    return {Load<Word>(p), Load<Word>(p + plane)};
+  } else {
+    return Load<Word>(p);
+  }
+}
+
+template <class Kind, class Word>
+BFC_INLINE typename Kind::X SplatX(const Word* p, int64_t plane) {
+  if constexpr (kParts<Kind> == 2) {
+    return {Splat(LoadBits<Word>(p)), Splat(LoadBits<Word>(p + plane))};
+  } else {
+    return Splat(LoadBits<Word>(p));
+  }
+}
+
+// Turns `count` words of x into their parts, in place.
+template <class Kind, class Word>
+BFC_INLINE void SplitX(Word* p, int64_t count, int64_t plane) {
+  if constexpr (kParts<Kind> == 2) {
+    ForVectors<Word>(count, [=](int64_t i, auto lanes) {
+      const typename Kind::X x = ToIntX(lanes.template Get<Word>(p + i));
+      lanes.Put(p + i, x.first), lanes.Put(p + plane + i, x.second);
+    });
+  }
+}
 
 // tile[r][c] += w(c) * x(r). The shorter side is held in registers while the longer passes by.
 template <class Kind, class X, class W, class V, int kRows, int kWidth>
 BFC_INLINE void MultiplyTile(X x, W w, V (&tile)[kRows][kWidth]) {
-  constexpr bool kHoldX = kRows < kWidth;
-  V held[kHoldX ? kRows : kWidth];
-  BFC_UNROLL for (int i = 0; i < (kHoldX ? kRows : kWidth); ++i) held[i] = kHoldX ? x(i) : w(i);
-  BFC_UNROLL for (int j = 0; j < (kHoldX ? kWidth : kRows); ++j) {
-    const V passing = kHoldX ? w(j) : x(j);
-    BFC_UNROLL for (int i = 0; i < (kHoldX ? kRows : kWidth); ++i) {
-      V& sum = kHoldX ? tile[i][j] : tile[j][i];
-      sum = Kind::MultiplyAdd(kHoldX ? passing : held[i], kHoldX ? held[i] : passing, sum);
+  if constexpr (kRows < kWidth) {
+    decltype(x(0)) held[kRows];
+    BFC_UNROLL for (int r = 0; r < kRows; ++r) held[r] = x(r);
+    BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
+      const V passing = w(c);
+      BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+        tile[r][c] = Kind::MultiplyAdd(passing, held[r], tile[r][c]);
+      }
     }
+  } else {
+    V held[kWidth];
+    BFC_UNROLL for (int c = 0; c < kWidth; ++c) held[c] = w(c);
+    BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+      const auto passing = x(r);
+      BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
+        tile[r][c] = Kind::MultiplyAdd(held[c], passing, tile[r][c]);
+      }
+    }
+  }
+}
+
+template <class V, int kRows, int kWidth, class Value>
+BFC_INLINE void Fill(V (&tile)[kRows][kWidth], Value value) {
+  BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+    BFC_UNROLL for (int c = 0; c < kWidth; ++c) tile[r][c] = value(r, c);
   }
 }
 
 template <class V, int kRows, int kWidth>
 BFC_INLINE void Clear(V (&tile)[kRows][kWidth]) {
-  BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-    BFC_UNROLL for (int c = 0; c < kWidth; ++c) tile[r][c] = V{};
-  }
+  Fill(tile, [](int, int) { return V{}; });
+}
+
+// For a loop that reads `step` elements of each stream, from `k` on. Fewer streams need a longer
+// lead to keep as many lines on their way.
+template <class Element, int kStreams>
+BFC_INLINE void PrefetchStreams(const Element* const (&streams)[kStreams], int64_t k, int step) {
+  if (k * sizeof(Element) % kCacheLine >= step * sizeof(Element)) return;
+  BFC_UNROLL for (const Element* stream : streams) Prefetch(Address(stream + k) + 2048 / kStreams);
 }
 
 // A matrix in memory. `stride` counts elements.
@@ -92,6 +175,12 @@ constexpr int kDepthStep = 64;
 template <class Kind>
 BFC_INLINE int64_t PreparedStride(const Block& block) {
   return RoundUp(block.depth, kDepthStep) / Kind::kDepth + 16;
+}
+
+// Any kernel's layout of x fits in this many words.
+template <class Kind>
+BFC_INLINE int64_t Plane(const Block& block) {
+  return RoundUp(block.rows, kLanes<typename Kind::Word>) * PreparedStride<Kind>(block);
 }
 
 template <class Kind>
@@ -144,18 +233,18 @@ void PrepareRows(const Product& p, const Block& block, void* x) {
       Store(rows[row] + k, typename Kind::V{});
     }
     Kind::Prepare(p.x, offset + row * p.depth, block.depth, rows[row]);
+    SplitX<Kind>(rows[row], words, Plane<Kind>(block));
   }
 }
 
 template <class Word>
-void AddSums(const Block& block, Sums from, Sums to) {
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const Word* source = RowsOf<Word>(from)[row];
-    Word* target = RowsOf<Word>(to)[row];
-    for (int64_t i = 0; i < block.columns; i += kLanes<Word>) {
-      Store(target + i, Load<Word>(target + i) + Load<Word>(source + i));
-    }
-  }
+void AddSums(const void* from, void* to, int64_t count) {
+  const Word* source = static_cast<const Word*>(from);
+  Word* target = static_cast<Word*>(to);
+  ForVectors<Word>(count, [=](int64_t i, auto lanes) {
+    lanes.Put(target + i,
+              lanes.template Get<Word>(target + i) + lanes.template Get<Word>(source + i));
+  });
 }
 
 template <class T>

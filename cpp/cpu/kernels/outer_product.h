@@ -1,5 +1,5 @@
 // Products whose vectors run along the columns: each step broadcasts one word of x and multiplies
-// it by a row of weights. This streams [K, N] weights for few rows, and does every format for many.
+// it by a row of weights. This does every format when there are many rows.
 
 #pragma once
 
@@ -10,30 +10,29 @@ namespace bfc::cpu::BFC_ISA {
 // A strip is the columns of one register tile, widened and laid end to end. A few strips, of
 // kPackedSteps steps in all, stay in L1 while every row of x passes by.
 template <class Kind>
-constexpr int kStripColumns = kOuterTile.width * kLanes<typename Kind::Word>;
+constexpr int kStripWidth = Kind::kTiles.outer.width;
 template <class Kind>
-using Step = typename Kind::V[kOuterTile.width];
-constexpr int kPackedSteps = Min(256, (32 << 10) / (kOuterTile.width * kVectorBytes));
+constexpr int kStripColumns = kStripWidth<Kind> * kLanes<typename Kind::Word>;
+template <class Kind>
+using Step = typename Kind::V[kStripWidth<Kind>];
+template <class Kind>
+constexpr int kPackedSteps =
+    Min(256, (kVectorBytes > 32 ? 32 << 10 : 16 << 10) / sizeof(Step<Kind>));
 
-// sums += x . w, where `weights(step, v)` gives the v-th vector of a step.
-template <class Kind, int kRows, int kWidth, class Weights, class Word = typename Kind::Word>
-BFC_INLINE void OuterTile(Rows<const Word> x, Weights weights, int64_t steps, Rows<Word> sums) {
-  using V = typename Kind::V;
-  V tile[kRows][kWidth];
-  // Floats are summed from zero and then added, which is more accurate. Integers need not be.
-  constexpr bool kResume = std::is_integral_v<Word>;
-  BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-    BFC_UNROLL for (int v = 0; v < kWidth; ++v) tile[r][v] =
-        kResume ? Load<Word>(sums[r] + v * kLanes<Word>) : V{};
-  }
+// sums += x . strip
+template <class Kind, int kRows, class Word = typename Kind::Word>
+BFC_INLINE void OuterTile(Rows<const Word> x, int64_t plane, const Step<Kind>* strip, int64_t steps,
+                          Rows<Word> sums) {
+  typename Kind::V tile[kRows][kStripWidth<Kind>];
+  Clear(tile);
   _Pragma("GCC unroll 4") for (int64_t step = 0; step < steps; ++step) {
-    MultiplyTile<Kind>([&](int r) { return Splat(LoadBits<Word>(x[r] + step)); },
-                       [&](int v) { return weights(step, v); }, tile);
+    MultiplyTile<Kind>([&](int r) { return SplatX<Kind>(x[r] + step, plane); },
+                       [&](int v) { return strip[step][v]; }, tile);
   }
   BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-    BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+    BFC_UNROLL for (int v = 0; v < kStripWidth<Kind>; ++v) {
       Word* to = sums[r] + v * kLanes<Word>;
-      Store(to, kResume ? tile[r][v] : Load<Word>(to) + tile[r][v]);
+      Store(to, Load<Word>(to) + tile[r][v]);
     }
   }
 }
@@ -71,13 +70,12 @@ struct Region {
 
 // Multiplies a tile of rows by each strip, and fetches `share` upcoming lines before each.
 template <class Kind, int kRows, class Word = typename Kind::Word>
-__attribute__((noinline)) void StripTiles(Rows<const Word> x, const Step<Kind>* strip,
-                                          int64_t strips, int64_t steps, Rows<Word> sums,
-                                          Upcoming& upcoming, int share) {
+__attribute__((noinline)) void StripTiles(Rows<const Word> x, int64_t plane,
+                                          const Step<Kind>* strip, int64_t strips, int64_t steps,
+                                          Rows<Word> sums, Upcoming& upcoming, int share) {
   for (; strips > 0; --strips, strip += steps, sums.data += kStripColumns<Kind>) {
     upcoming.Fetch(share);
-    OuterTile<Kind, kRows, kOuterTile.width>(
-        x, [&](int64_t step, int v) { return strip[step][v]; }, steps, sums);
+    OuterTile<Kind, kRows>(x, plane, strip, steps, sums);
   }
 }
 
@@ -87,24 +85,26 @@ template <class Kind, class Weights>
 void PackedProduct(const Block& block, const void* prepared, const Weights& weights, int steps,
                    Sums sums) {
   const int64_t most_depth = steps * Kind::kDepth,
-                most_columns = kPackedSteps / steps * kStripColumns<Kind>;
+                most_columns = kPackedSteps<Kind> / steps * kStripColumns<Kind>;
   const auto x = PreparedRows<Kind>(block, prepared);
   const auto region = [&](int64_t k, int64_t column) {
     return Region{k, Min(most_depth, block.depth - k), column,
                   Min(most_columns, block.columns - column)};
   };
-  alignas(kCacheLine) Step<Kind> packed[kPackedSteps];
+  alignas(kCacheLine) Step<Kind> packed[kPackedSteps<Kind>];
   for (Region now = region(0, 0), next; now.depth > 0; now = next) {
     const int64_t end = now.column + now.columns;
     next = end < block.columns ? region(now.k, end) : region(now.k + now.depth, 0);
     weights.Pack(now, packed);
     Upcoming upcoming = next.depth > 0 ? weights.Lines(next) : Upcoming{};
     const int64_t strips = CeilDiv(now.columns, kStripColumns<Kind>);
-    const int share = CeilDiv(upcoming.Pieces(), strips * CeilDiv(block.rows, kOuterTile.rows));
-    ForRowTiles<kOuterTile.rows>(0, block.rows, [&](int row, auto rows) {
-      StripTiles<Kind, rows>(
-          x.From(row, now.k / Kind::kDepth), packed, strips, CeilDiv(now.depth, Kind::kDepth),
-          RowsOf<typename Kind::Word>(sums).From(row, now.column), upcoming, share);
+    const int share =
+        CeilDiv(upcoming.Pieces(), strips * CeilDiv(block.rows, Kind::kTiles.outer.rows));
+    ForRowTiles<Kind::kTiles.outer.rows>(0, block.rows, [&](int row, auto rows) {
+      StripTiles<Kind, rows>(x.From(row, now.k / Kind::kDepth), Plane<Kind>(block), packed, strips,
+                             CeilDiv(now.depth, Kind::kDepth),
+                             RowsOf<typename Kind::Word>(sums).From(row, now.column), upcoming,
+                             share);
     });
   }
 }
@@ -122,7 +122,7 @@ BFC_INLINE Upcoming LinesOf(Rows<const Element> w, int64_t row, int64_t runs, in
 template <class Kind, class Weights>
 BFC_INLINE void PackTransposed(Weights weights, int64_t first, int64_t steps, Step<Kind>* strip) {
   constexpr int kCount = kLanes<typename Kind::Word>;
-  for (int v = 0; v < kOuterTile.width; ++v) {
+  for (int v = 0; v < kStripWidth<Kind>; ++v) {
     for (int64_t step = first; step < steps; step += kCount) {
       typename Kind::V square[kCount];
       BFC_UNROLL for (int i = 0; i < kCount; ++i) square[i] = weights(v * kCount + i, step);
@@ -130,40 +130,6 @@ BFC_INLINE void PackTransposed(Weights weights, int64_t first, int64_t steps, St
       BFC_UNROLL for (int i = 0; i < kCount; ++i) strip[step + i][v] = square[i];
     }
   }
-}
-
-// Dense [N, K] weights, for PackedProduct.
-template <class Kind, class Element>
-struct TransposedWeights {
-  Rows<const Element> w;
-
-  void Pack(Region region, Step<Kind>* strip) const {
-    constexpr int kRun = kLanes<typename Kind::Word> * Kind::kDepth;
-    // Columns beyond the last repeat it. Their sums are never stored.
-    const Element* rows[kStripColumns<Kind>];
-    for (int i = 0; i < kStripColumns<Kind>; ++i)
-      rows[i] = w[region.column + Min(i, region.columns - 1)] + region.k;
-    const int64_t depth = region.depth;
-    const int64_t whole = depth / kRun * kRun, steps = whole / Kind::kDepth;
-    PackTransposed<Kind>(
-        [&](int i, int64_t step) { return Kind::AlongDepth(rows[i] + step * Kind::kDepth); }, 0,
-        steps, strip);
-    if (whole == depth) return;
-    Element ends[kStripColumns<Kind>][kRun] = {};
-    for (int i = 0; i < kStripColumns<Kind>; ++i) {
-      __builtin_memcpy(ends[i], rows[i] + whole, (depth - whole) * sizeof(Element));
-    }
-    PackTransposed<Kind>([&](int i, int64_t) { return Kind::AlongDepth(ends[i]); }, steps,
-                         steps + 1, strip);
-  }
-
-  Upcoming Lines(Region r) const { return LinesOf(w, r.column, r.columns, r.k, r.depth); }
-};
-
-template <class Kind, class Element>
-void AccumulateTransposed(const Product& p, const Block& block, const void* x, Sums sums) {
-  const TransposedWeights<Kind, Element> weights = {WeightRows<Element>(p, block)};
-  PackedProduct<Kind>(block, x, weights, kPackedSteps, sums);
 }
 
 }  // namespace bfc::cpu::BFC_ISA

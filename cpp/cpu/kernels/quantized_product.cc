@@ -3,6 +3,7 @@
 #include "cpu/kernels/entries.h"
 #include "cpu/kernels/outer_product.h"
 #include "cpu/kernels/panel_product.h"
+#include "cpu/kernels/rounded_activations.h"
 
 namespace bfc::cpu::BFC_ISA {
 namespace {
@@ -10,49 +11,11 @@ namespace {
 using Float = FloatKind<float>;
 
 // With more rows than this, dequantizing each strip once beats unpacking the codes for every tile.
-constexpr int kMaxPanelRows = kPanelTile.rows * 3 / 2;
-
-// Takes the same steps as `round_activations` in Python, so that both round every value alike.
-template <int kBits>
-void RoundBlock(const float* x, RoundedBlock<kBits>& to) {
-  constexpr int kCount = kBlock / kFloatLanes;
-  // Compared as integers, NaN is larger than infinity, and so is never lost.
-  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
-  I32 sizes = {};
-  BFC_UNROLL for (int i = 0; i < kCount; ++i) sizes =
-      larger(sizes, LoadBits<I32>(x + i * kFloatLanes) & INT32_MAX);
-  const int32_t bits = Reduce(sizes, larger);
-  if (bits >= 0x7f800000) {
-    to = {{}, __builtin_nanf(""), 0};
-    return;
-  }
-  const float largest = LoadBits<float>(&bits), inverse = largest > 1e-36f ? 127 / largest : 0;
-  F32 sum = {};
-  int32_t codes[kBlock];
-  BFC_UNROLL for (int i = 0; i < kCount; ++i) {
-    const F32 rounded = RoundToEven(Load<float>(x + i * kFloatLanes) * inverse);
-    Store(codes + i * kFloatLanes, __builtin_convertvector(rounded, I32));
-    sum += rounded;
-  }
-  for (int i = 0; i < kBlock; ++i) to.codes[i] = codes[to.Source(i)];
-  to.step = largest * static_cast<float>(1.0 / 127);
-  to.minus_sum = -SumLanes(sum);
-}
-
-template <int kBits>
-void PrepareRounded(const Product& p, const Block& block, void* x) {
-  constexpr int kStep = 16 * kBlock;
-  auto* to = static_cast<RoundedBlock<kBits>*>(x);
-  for (int64_t row = 0; row < block.rows; ++row) {
-    for (int64_t k = 0; k < block.depth; k += kStep) {
-      alignas(kCacheLine) float values[kStep];
-      const int64_t count = Min(kStep, block.depth - k);
-      Convert(p.x, XOffset(p, block) + row * p.depth + k, count, values);
-      for (int64_t i = count; i % kBlock; ++i) values[i] = 0;
-      for (int64_t i = 0; i < count; i += kBlock) RoundBlock(values + i, *to++);
-    }
-  }
-}
+constexpr int kMaxPanelRows = kFloatTiles.panel.rows * 3 / 2;
+// Likewise for unpacking 4-bit codes into L1.
+constexpr int kMaxNibbleRows = 5;
+// Enough vectors for one or two rows to keep the multipliers busy.
+constexpr Tile kFlatTile = {2, 4};
 
 // The lines that hold `count` k from `k` on, in `panels` panels from column `n` on.
 template <int kBits>
@@ -72,7 +35,7 @@ struct ForwardWeights {
 
   void Pack(Region region, Step<Float>* strip) const {
     const auto [k, depth, column, columns] = region;
-    for (int v = 0; v < kOuterTile.width; ++v) {
+    for (int v = 0; v < kStripWidth<Float>; ++v) {
       const auto w =
           PanelVector<kBits>::At(p, block.matrix, block.column + column + v * kFloatLanes);
       GroupCursor at = GroupCursor::At(p, block.k + k);
@@ -131,31 +94,57 @@ struct BackwardWeights {
 template <class Weights>
 void AccumulatePacked(const Product& p, const Block& block, const void* x, Sums sums) {
   PackedProduct<Float>(block, x, Weights{static_cast<const QuantizedProduct&>(p), block},
-                       kPackedSteps, sums);
+                       kPackedSteps<Float>, sums);
+}
+
+template <class Weights>
+void UsePacked(ProductKernel& kernel) {
+  kernel.column_step = Max(kStripColumns<Float>, kBlock);
+  kernel.short_depth = 2 * kPackedSteps<Float>;
+  kernel.prepare = PrepareRows<Float>;
+  kernel.accumulate = AccumulatePacked<Weights>;
+}
+
+template <class Method, int kRows>
+void UsePanels(ProductKernel& kernel) {
+  kernel.column_step = Method::Codes::kWidth * kFloatLanes;
+  kernel.prepare = PrepareBlocks<typename Method::X>;
+  kernel.accumulate = AccumulatePanels<Method, kRows>;
+}
+
+template <int kBits, bool kZeroPoints>
+void UseFloats(ProductKernel& kernel, int64_t rows) {
+  constexpr Tile kTile = kFloatTiles.panel;
+  if (rows > kMaxPanelRows) return UsePacked<ForwardWeights<kBits>>(kernel);
+  if (rows > kFlatTile.rows)
+    return UsePanels<FloatActivations<kBits, kTile.width, kZeroPoints>, kTile.rows>(kernel);
+  UsePanels<FloatActivations<kBits, kFlatTile.width, kZeroPoints>, kFlatTile.rows>(kernel);
+}
+
+void UseIntegers(ProductKernel& kernel, int bits, int64_t rows) {
+  constexpr Tile kTile = kIntTiles.panel;
+  constexpr Tile kFlat = kTile.width < kFlatTile.width ? kFlatTile : kTile;
+  if (bits == 4 && rows <= kMaxNibbleRows)
+    return UsePanels<NibbleCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
+  if (bits == 4) return UsePanels<UnpackedNibbles<kTile.width>, kTile.rows>(kernel);
+  if (rows <= kFlatTile.rows) return UsePanels<ByteCodes<kFlat.width>, kFlat.rows>(kernel);
+  UsePanels<ByteCodes<kTile.width>, kTile.rows>(kernel);
 }
 
 template <int kBits>
 ProductKernel Choose(const QuantizedProduct& p, int64_t rows) {
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(float);
-  kernel.column_step = kWidePanelTile * kFloatLanes;
   kernel.depth_step = kBlock;
   kernel.reach = Reach::kAny;
-  kernel.prepare = p.quantize_x ? PrepareRounded<kBits> : PrepareRows<Float>;
   kernel.add = AddSums<float>;
   kernel.finish = FinishFloats<float>;
   if (p.quantize_x) {
-    kernel.accumulate = AccumulatePanels<Int8Activations<kBits>>;
+    UseIntegers(kernel, kBits, rows);
   } else if (!p.transpose_w) {
-    kernel.accumulate = AccumulatePacked<BackwardWeights<kBits>>;
-    kernel.short_depth = 2 * kPackedSteps;
-  } else if (rows > kMaxPanelRows) {
-    kernel.accumulate = AccumulatePacked<ForwardWeights<kBits>>;
-    kernel.short_depth = 2 * kPackedSteps;
-  } else if (p.zero_point) {
-    kernel.accumulate = AccumulatePanels<FloatActivations<kBits, true>>;
+    UsePacked<BackwardWeights<kBits>>(kernel);
   } else {
-    kernel.accumulate = AccumulatePanels<FloatActivations<kBits, false>>;
+    p.zero_point ? UseFloats<kBits, true>(kernel, rows) : UseFloats<kBits, false>(kernel, rows);
   }
   return kernel;
 }

@@ -43,6 +43,7 @@ BFC_INLINE V InRegister(V v) {
 #endif
   return v;
 }
+BFC_INLINE TwoParts InRegister(TwoParts v) { return {InRegister(v.first), InRegister(v.second)}; }
 
 // For values below 2^22: a float this large has no bits for a fraction.
 BFC_INLINE F32 RoundToEven(F32 v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
@@ -160,7 +161,7 @@ BFC_INLINE V Shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pattern::Source(kLane, kCount)...);
 #else
-  constexpr Mask<decltype(+a[0])> kSources = {Pattern::Source(kLane, kCount)...};
+  constexpr decltype(a == b) kSources = {Pattern::Source(kLane, kCount)...};
   return __builtin_shuffle(a, b, kSources);
 #endif
 }
@@ -176,13 +177,30 @@ struct Runs {
     return (i & kRun ? lanes + i - kRun : i) + kOdd * kRun;
   }
 };
-// Within each four lanes, the first (or last) two of a and b in turn.
-template <int kHigh>
+// Within each kGroup lanes, the first (or last) half of a and b in turn.
+template <int kHigh, int kGroup = 4>
 struct Zip {
   static constexpr int Source(int i, int lanes) {
-    return i % 2 * lanes + i / 4 * 4 + i % 4 / 2 + 2 * kHigh;
+    return i % 2 * lanes + i / kGroup * kGroup + i % kGroup / 2 + kGroup / 2 * kHigh;
   }
 };
+// Each four lanes take one from each quarter of a.
+struct Quarters {
+  static constexpr int Source(int i, int lanes) { return i % 4 * (lanes / 4) + i / 4; }
+};
+
+// Makes four rows of bytes into one run of words, each a column of four bytes.
+BFC_INLINE void InterleaveBytes(U32 (&v)[4]) {
+  // x86 zips within 16 bytes, so the words are first dealt to where their results belong.
+  BFC_UNROLL for (U32& row : v) row = Shuffle<Quarters>(row, row);
+  const auto zip = [](auto high, U32 a, U32 b) {
+    return U16(Shuffle<Zip<high, 16>>(U8(a), U8(b)));
+  };
+  const U16 a = zip(std::false_type{}, v[0], v[1]), b = zip(std::false_type{}, v[2], v[3]);
+  const U16 c = zip(std::true_type{}, v[0], v[1]), d = zip(std::true_type{}, v[2], v[3]);
+  v[0] = U32(Shuffle<Zip<0, 8>>(a, b)), v[1] = U32(Shuffle<Zip<1, 8>>(a, b));
+  v[2] = U32(Shuffle<Zip<0, 8>>(c, d)), v[3] = U32(Shuffle<Zip<1, 8>>(c, d));
+}
 
 // Transposes a square of vectors.
 template <int kRun = 1, class V, int kCount>
