@@ -7,9 +7,9 @@ from jax_biasfc._core import ffi
 
 _SMALL, _SMALL_WIDE = 1 << 14, 1 << 16  # weights; below this, XLA's inlined loop wins
 _FEW_ROWS, _MANY_ROWS = 64, 256
-_TRANSPOSING_ROWS = range(33, 128)  # too many to stream [N, K], too few to repay transposing it
 _SHALLOW = 64
 _BEYOND_CACHE = 1 << 21  # weights
+_LONG_SIDE = 2048
 _FRESH_BYTES = 32 << 20  # from this size on, malloc maps new pages for every array
 
 
@@ -21,7 +21,6 @@ class ProductWork:
     rows: int
     depth: int
     columns: int
-    transposed: bool  # the weights lie as [columns, depth]
     indexed: bool  # the weights are picked from a stack, which XLA would copy
     weights: str  # a type's name, or "quantized"
 
@@ -54,19 +53,20 @@ def _cpu_product(work: ProductWork) -> Choice:
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
         return Choice(False, "XLA fuses so short a sum with its neighbours")
-    if work.transposed and work.rows in _TRANSPOSING_ROWS and not work.indexed:
-        return Choice(False, "the kernel would transpose the weights for too few rows")
     if work.rows <= _FEW_ROWS:
         return Choice(True, "few rows")
     if work.indexed and work.rows <= _MANY_ROWS:
         return Choice(True, "XLA would copy the weights out of their stack")
     if work.rows <= _MANY_ROWS and matrix >= _BEYOND_CACHE:
         return Choice(True, "large weights, fetched while the kernel multiplies")
+    # A narrow lead, so it is claimed only where it has been measured.
+    if min(work.depth, work.columns) >= _LONG_SIDE and ffi.instruction_set() == "avx2":
+        return Choice(True, "very large weights, fetched while the kernel multiplies")
     if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
         return Choice(True, "a large result, written to huge pages")
     return Choice(False, "XLA is as fast with many rows")
 
 
-def pays_alone(result_bytes: int) -> bool:
+def pays_alone(array_bytes: int) -> bool:
     """Whether a channelwise kernel is faster on the CPU for a call with no neighbours to fuse."""
-    return result_bytes >= _FRESH_BYTES
+    return array_bytes >= _FRESH_BYTES

@@ -171,7 +171,6 @@ class Product(Op):
             rows=axes.count(plan.rows, sizes),
             depth=axes.count(plan.depth, sizes),
             columns=axes.count(plan.columns, sizes),
-            transposed=plan.transposed,
             indexed="index" in operands,
             weights=operands["w"].dtype.name,
         )
