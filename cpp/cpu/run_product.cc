@@ -48,9 +48,15 @@ int64_t BlockColumns(const ProductKernel& kernel, int64_t rows) {
 
 // Each slice has sums of its own, and starts its streams of weights anew. So two slices may have
 // sums of 1/24 the size of their weights, and each doubling beyond that, a quarter as much.
-bool SlicesPay(int64_t slices, double column_bytes, int64_t columns, int64_t sum_bytes) {
-  const double each = column_bytes / slices;
-  return each * columns >= kMinSliceBytes && each >= 6 * slices * slices * sum_bytes;
+bool SlicesPay(const Product& p, const ProductKernel& kernel, double weight_bytes, int64_t slices) {
+  const double column_bytes = p.depth * weight_bytes / slices;
+  const int64_t sum_bytes = BlockRows(p) * kernel.word_bytes;
+  if (column_bytes * p.columns < kMinSliceBytes) return false;
+  // Pieces of less than a page read slowly. Slices would cut up [N, K] weights, and with [K, N]
+  // they spare a narrow layer from being cut into columns.
+  if (kernel.reach == Reach::kAny && column_bytes < 4096) return false;
+  if (kernel.reach == Reach::kWholeRows && slices == 2 && p.columns <= 1024) return true;
+  return column_bytes >= 6 * slices * slices * sum_bytes;
 }
 
 Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_bytes) {
@@ -60,8 +66,7 @@ Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_byte
       CeilDiv(p.columns, kernel.reach == Reach::kAny ? kernel.column_step : kWideColumns);
   int64_t slices = 1;
   if (blocks < kEnoughBlocks) {
-    while (2 * slices * blocks <= kEnoughBlocks &&
-           SlicesPay(2 * slices, p.depth * weight_bytes, p.columns, rows * kernel.word_bytes)) {
+    while (2 * slices * blocks <= kEnoughBlocks && SlicesPay(p, kernel, weight_bytes, 2 * slices)) {
       slices *= 2;
     }
     slices = Max(slices, Min(p.depth / kMaxDepth, 64));

@@ -12,10 +12,12 @@ namespace bfc::cpu::BFC_ISA {
 template <class Kind, class Element, auto kFinish>
 ProductKernel DenseKernel(const Product& p, int64_t rows) {
   using Word = typename Kind::Word;
-  // With more rows than these, packing the weights pays. That is cheaper for integers, and for
-  // shallow weights, where the lane kernel spends much of its time on storing sums.
-  constexpr int kMaxBandRows = Kind::kDepth == 1 ? 24 : 12;
-  const int64_t max_lane_rows = Clamp(p.depth / 4, 32, 128);
+  // With more rows than these, packing the weights pays. That is cheaper for integers. It is also
+  // cheaper in a small layer than rearranging x and the sums, as the other two kernels do.
+  const int64_t max_band_rows = p.columns <= 64 || p.depth < 24 ? 0
+                                : Kind::kDepth == 1             ? Min(p.columns / 16 + 2, 24)
+                                                                : Min(p.columns / 32 + 2, 12);
+  const int64_t max_lane_rows = Clamp(Min(p.depth, p.columns) / 4, 32, 128);
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(Word);
   kernel.column_step = Max(kStripColumns<Kind>, 64);
@@ -28,7 +30,7 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
   kernel.finish = kFinish;
   // Rare pairs of types, such as narrow weights in a float64 product, stop at the general kernels.
   if constexpr (sizeof(Word) == 4 || sizeof(Element) == 8) {
-    if (!p.transpose_w && rows <= kMaxBandRows && p.columns > 64) {
+    if (!p.transpose_w && p.rows <= max_band_rows) {
       kernel.depth_step = Bands<Kind>::kStreams;
       kernel.reach = Reach::kWholeRows;
       kernel.prepare = Bands<Kind>::Prepare;
@@ -40,7 +42,7 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
         kernel.column_step = DotWidth<Kind>(count) * kLanes<Word>;
       });
       kernel.reach = Reach::kAny;
-    } else if (p.transpose_w && rows <= max_lane_rows) {
+    } else if (p.transpose_w && p.rows <= max_lane_rows) {
       kernel.column_step = Lanes<Kind>::kWidth * kLanes<Word>;
       kernel.reach = Reach::kAny;
       kernel.prepare = Lanes<Kind>::Prepare;

@@ -14,49 +14,61 @@ struct Lanes {
   using Word = typename Kind::Word;
   using V = typename Kind::V;
   static constexpr int kCount = kLanes<Word>, kWidth = Kind::kTiles.lane.width;
-  static constexpr int kTileVectors = Kind::kTiles.lane.rows, kTileRows = kTileVectors * kCount;
+  static constexpr int kTileVectors = Kind::kTiles.lane.rows;
   static constexpr int kRun = kCount * Kind::kDepth;  // weights in a vector
 
   static BFC_INLINE int64_t Words(const Block& block) {
     return RoundUp(CeilDiv(block.depth, Kind::kDepth), kCount);
   }
-  static BFC_INLINE int VectorsFrom(const Block& block, int64_t row) {
-    return CeilDiv(Min(kTileRows, block.rows - row), kCount);
+  // A last tile of one vector would wait on its loads. Floats instead take one more vector in the
+  // tile before, and go over half of the columns at a time.
+  static constexpr int kMaxVectors = kTileVectors + (Kind::kDepth == 1);
+
+  // Calls `visit(row, vectors)` for each tile.
+  template <class Visit>
+  static BFC_INLINE void ForTiles(const Block& block, Visit visit) {
+    for (int64_t row = 0, vectors; row < block.rows; row += vectors * kCount) {
+      const int64_t left = CeilDiv(block.rows - row, kCount);
+      visit(row, vectors = left <= kMaxVectors ? left : kTileVectors);
+    }
   }
 
   // Transposes x, with zeros for the rows and the depth beyond its own.
   static void Prepare(const Product& p, const Block& block, void* x) {
     constexpr int kWords = 8 * kCount, kDepth = kWords * Kind::kDepth;
-    for (int64_t row = 0; row < block.rows; row += kCount) {
-      const int64_t tile = row / kTileRows * kTileRows, vectors = VectorsFrom(block, tile);
-      const int64_t rows = Min(kCount, block.rows - row),
-                    offset = XOffset(p, block) + row * p.depth;
-      Word* to = static_cast<Word*>(x) + tile * Words(block) + (row - tile);
-      for (int64_t k = 0; k < block.depth; k += kDepth) {
-        const int64_t depth = Min(kDepth, block.depth - k);
-        alignas(kCacheLine) Word part[kCount][kWords];
-        if (rows < kCount || depth < kDepth) __builtin_memset(part, 0, sizeof part);
-        for (int r = 0; r < rows; ++r) Kind::Prepare(p.x, offset + r * p.depth + k, depth, part[r]);
-        for (int word = 0; word * Kind::kDepth < depth; word += kCount) {
-          V square[kCount];
-          BFC_UNROLL for (int i = 0; i < kCount; ++i) square[i] = Load<Word>(part[i] + word);
-          Transpose(square);
-          BFC_UNROLL for (int i = 0; i < kCount; ++i, to += vectors * kCount) Store(to, square[i]);
+    ForTiles(block, [&](int64_t tile, int64_t vectors) {
+      for (int64_t row = tile; row < tile + vectors * kCount; row += kCount) {
+        const int64_t rows = Min(kCount, block.rows - row),
+                      offset = XOffset(p, block) + row * p.depth;
+        Word* to = static_cast<Word*>(x) + tile * Words(block) + (row - tile);
+        for (int64_t k = 0; k < block.depth; k += kDepth) {
+          const int64_t depth = Min(kDepth, block.depth - k);
+          alignas(kCacheLine) Word part[kCount][kWords];
+          if (rows < kCount || depth < kDepth) __builtin_memset(part, 0, sizeof part);
+          for (int r = 0; r < rows; ++r)
+            Kind::Prepare(p.x, offset + r * p.depth + k, depth, part[r]);
+          for (int word = 0; word * Kind::kDepth < depth; word += kCount) {
+            V square[kCount];
+            BFC_UNROLL for (int i = 0; i < kCount; ++i) square[i] = Load<Word>(part[i] + word);
+            Transpose(square);
+            BFC_UNROLL for (int i = 0; i < kCount; ++i, to += vectors * kCount)
+                Store(to, square[i]);
+          }
         }
       }
-    }
+    });
     SplitX<Kind>(static_cast<Word*>(x), RoundUp(block.rows, kCount) * Words(block),
                  Plane<Kind>(block));
   }
 
-  // Adds one tile of rows times one tile of columns to `totals`. The depth is whole vectors.
-  template <int kVectors, class Element>
+  // Adds one tile of rows times some columns to `totals`. The depth is whole vectors.
+  template <int kVectors, int kColumns, class Element>
   static __attribute__((noinline)) void Multiply(const Word* x, int64_t plane,
-                                                 const Element* const (&columns)[kWidth],
-                                                 int64_t depth, V (&totals)[kWidth][kTileVectors]) {
-    const Element* w[kWidth];
-    BFC_UNROLL for (int c = 0; c < kWidth; ++c) w[c] = columns[c];
-    V tile[kVectors][kWidth];
+                                                 const Element* const* columns, int64_t depth,
+                                                 V (*totals)[kMaxVectors]) {
+    const Element* w[kColumns];
+    BFC_UNROLL for (int c = 0; c < kColumns; ++c) w[c] = columns[c];
+    V tile[kVectors][kColumns];
     Fill(tile, [&](int v, int c) { return totals[c][v]; });
     const auto multiply = [&](auto weights) __attribute__((always_inline)) {
       BFC_UNROLL for (int i = 0; i < kCount; ++i, x += kVectors * kCount) {
@@ -71,9 +83,9 @@ struct Lanes {
       }
     } else {
       // Weights are widened into `words`, a vector ahead of their use, and broadcast from there.
-      alignas(kCacheLine) Word words[2][kWidth][kCount];
+      alignas(kCacheLine) Word words[2][kColumns][kCount];
       const auto widen = [&](int64_t k) __attribute__((always_inline)) {
-        BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
+        BFC_UNROLL for (int c = 0; c < kColumns; ++c) {
           Store(words[k / kRun & 1][c], Kind::AlongDepth(w[c] + k));
         }
       };
@@ -84,7 +96,7 @@ struct Lanes {
         multiply([&](int c, int i) { return Splat(words[k / kRun & 1][c][i]); });
       }
     }
-    BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
+    BFC_UNROLL for (int c = 0; c < kColumns; ++c) {
       BFC_UNROLL for (int v = 0; v < kVectors; ++v) totals[c][v] = tile[v][c];
     }
   }
@@ -100,27 +112,31 @@ struct Lanes {
       const Element *w[kWidth], *ends[kWidth];
       for (int c = 0; c < kWidth; ++c)
         w[c] = weights[Min(c * run + first, columns - 1)], ends[c] = padded[c];
-      for (int64_t row = 0; row < block.rows; row += kTileRows) {
-        V totals[kWidth][kTileVectors];
+      ForTiles(block, [&](int64_t row, int64_t vectors) {
+        V totals[kWidth][kMaxVectors];
         Clear(totals);
-        WithConstant<kTileVectors>(VectorsFrom(block, row), [&](auto vectors) {
-          const Word* from = static_cast<const Word*>(x) + row * Words(block);
-          Multiply<vectors>(from, Plane<Kind>(block), w, whole, totals);
-          if (rest == 0) return;
-          // Only now: reading a row's end any sooner would wait for memory.
-          for (int c = 0; row == 0 && c < kWidth; ++c)
-            __builtin_memcpy(padded[c], w[c] + whole, rest * sizeof(Element));
-          Multiply<vectors>(from + whole / Kind::kDepth * vectors * kCount, Plane<Kind>(block),
-                            ends, kRun, totals);
-        });
+        const auto multiply = [&](const Element* const* from, int64_t k, int64_t depth) {
+          const Word* part = static_cast<const Word*>(x) + row * Words(block) +
+                             k / Kind::kDepth * vectors * kCount;
+          WithConstant<kMaxVectors>(vectors, [&](auto count) {
+            constexpr int kColumns = decltype(count)::value > kTileVectors ? kWidth / 2 : kWidth;
+            for (int c = 0; c < kWidth; c += kColumns) {
+              Multiply<count, kColumns>(part, Plane<Kind>(block), from + c, depth, totals + c);
+            }
+          });
+        };
+        multiply(w, 0, whole);
+        // Only now: reading a row's end any sooner would wait for memory.
+        for (int c = 0; rest && row == 0 && c < kWidth; ++c)
+          __builtin_memcpy(padded[c], w[c] + whole, rest * sizeof(Element));
+        if (rest) multiply(ends, whole, kRun);
         // Columns beyond the last repeat it, into the padding of the sums.
-        const int64_t rows = Min(kTileRows, block.rows - row);
-        for (int64_t r = 0; r < rows; ++r) {
+        for (int64_t r = 0, rows = Min(vectors * kCount, block.rows - row); r < rows; ++r) {
           Word* to = RowsOf<Word>(sums)[row + r] + first;
           BFC_UNROLL for (int c = 0; c < kWidth; ++c) to[c * run] +=
               LoadBits<Word>(reinterpret_cast<const Word*>(totals[c]) + r);
         }
-      }
+      });
     }
   }
 };

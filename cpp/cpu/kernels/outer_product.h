@@ -19,18 +19,23 @@ template <class Kind>
 constexpr int kPackedSteps =
     Min(256, (kVectorBytes > 32 ? 32 << 10 : 16 << 10) / sizeof(Step<Kind>));
 
-// sums += x . strip
-template <class Kind, int kRows, class Word = typename Kind::Word>
+// sums += x . strip, for the first `columns` or more. A very wide tile is halved to fit them.
+template <class Kind, int kRows, int kWidth = kStripWidth<Kind>, class Word = typename Kind::Word>
 BFC_INLINE void OuterTile(Rows<const Word> x, int64_t plane, const Step<Kind>* strip, int64_t steps,
-                          Rows<Word> sums) {
-  typename Kind::V tile[kRows][kStripWidth<Kind>];
+                          int64_t columns, Rows<Word> sums) {
+  if constexpr (kStripWidth<Kind> > 4 && kWidth > 2) {
+    if (columns <= kWidth / 2 * kLanes<Word>) {
+      return OuterTile<Kind, kRows, kWidth / 2>(x, plane, strip, steps, columns, sums);
+    }
+  }
+  typename Kind::V tile[kRows][kWidth];
   Clear(tile);
   _Pragma("GCC unroll 4") for (int64_t step = 0; step < steps; ++step) {
     MultiplyTile<Kind>([&](int r) { return SplatX<Kind>(x[r] + step, plane); },
                        [&](int v) { return strip[step][v]; }, tile);
   }
   BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-    BFC_UNROLL for (int v = 0; v < kStripWidth<Kind>; ++v) {
+    BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
       Word* to = sums[r] + v * kLanes<Word>;
       Store(to, Load<Word>(to) + tile[r][v]);
     }
@@ -71,11 +76,12 @@ struct Region {
 // Multiplies a tile of rows by each strip, and fetches `share` upcoming lines before each.
 template <class Kind, int kRows, class Word = typename Kind::Word>
 __attribute__((noinline)) void StripTiles(Rows<const Word> x, int64_t plane,
-                                          const Step<Kind>* strip, int64_t strips, int64_t steps,
+                                          const Step<Kind>* strip, int64_t columns, int64_t steps,
                                           Rows<Word> sums, Upcoming& upcoming, int share) {
-  for (; strips > 0; --strips, strip += steps, sums.data += kStripColumns<Kind>) {
+  for (; columns > 0;
+       columns -= kStripColumns<Kind>, strip += steps, sums.data += kStripColumns<Kind>) {
     upcoming.Fetch(share);
-    OuterTile<Kind, kRows>(x, plane, strip, steps, sums);
+    OuterTile<Kind, kRows>(x, plane, strip, steps, columns, sums);
   }
 }
 
@@ -101,8 +107,8 @@ void PackedProduct(const Block& block, const void* prepared, const Weights& weig
     const int share =
         CeilDiv(upcoming.Pieces(), strips * CeilDiv(block.rows, Kind::kTiles.outer.rows));
     ForRowTiles<Kind::kTiles.outer.rows>(0, block.rows, [&](int row, auto rows) {
-      StripTiles<Kind, rows>(x.From(row, now.k / Kind::kDepth), Plane<Kind>(block), packed, strips,
-                             CeilDiv(now.depth, Kind::kDepth),
+      StripTiles<Kind, rows>(x.From(row, now.k / Kind::kDepth), Plane<Kind>(block), packed,
+                             now.columns, CeilDiv(now.depth, Kind::kDepth),
                              RowsOf<typename Kind::Word>(sums).From(row, now.column), upcoming,
                              share);
     });

@@ -100,7 +100,7 @@ void AccumulatePacked(const Product& p, const Block& block, const void* x, Sums 
 template <class Weights>
 void UsePacked(ProductKernel& kernel) {
   kernel.column_step = Max(kStripColumns<Float>, kBlock);
-  kernel.short_depth = 2 * kPackedSteps<Float>;
+  kernel.short_depth = kPackedSteps<Float>;
   kernel.prepare = PrepareRows<Float>;
   kernel.accumulate = AccumulatePacked<Weights>;
 }
@@ -121,14 +121,28 @@ void UseFloats(ProductKernel& kernel, int64_t rows) {
   UsePanels<FloatActivations<kBits, kFlatTile.width, kZeroPoints>, kFlatTile.rows>(kernel);
 }
 
-void UseIntegers(ProductKernel& kernel, int bits, int64_t rows) {
+template <template <int> class Method>
+void UseIntegers(ProductKernel& kernel, int64_t columns) {
   constexpr Tile kTile = kIntTiles.panel;
-  constexpr Tile kFlat = kTile.width < kFlatTile.width ? kFlatTile : kTile;
-  if (bits == 4 && rows <= kMaxNibbleRows)
+  if constexpr (kTile.width * kFloatLanes > 2 * kPanel) {
+    // In a narrow layer, much of so wide a tile would be empty.
+    if (4 * RoundUp(columns, kTile.width * kFloatLanes) > 5 * RoundUp(columns, kPanel)) {
+      return UsePanels<Method<kPanel / kFloatLanes>, kTile.rows>(kernel);
+    }
+  }
+  UsePanels<Method<kTile.width>, kTile.rows>(kernel);
+}
+
+void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
+  if (p.bits == 4) {
+    if (rows > kMaxNibbleRows) return UseIntegers<UnpackedNibbles>(kernel, p.columns);
     return UsePanels<NibbleCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
-  if (bits == 4) return UsePanels<UnpackedNibbles<kTile.width>, kTile.rows>(kernel);
-  if (rows <= kFlatTile.rows) return UsePanels<ByteCodes<kFlat.width>, kFlat.rows>(kernel);
-  UsePanels<ByteCodes<kTile.width>, kTile.rows>(kernel);
+  }
+  if constexpr (kIntTiles.panel.width < kFlatTile.width) {
+    if (rows <= kFlatTile.rows)
+      return UsePanels<ByteCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
+  }
+  UseIntegers<ByteCodes>(kernel, p.columns);
 }
 
 template <int kBits>
@@ -140,7 +154,7 @@ ProductKernel Choose(const QuantizedProduct& p, int64_t rows) {
   kernel.add = AddSums<float>;
   kernel.finish = FinishFloats<float>;
   if (p.quantize_x) {
-    UseIntegers(kernel, kBits, rows);
+    UseRounded(kernel, p, rows);
   } else if (!p.transpose_w) {
     UsePacked<BackwardWeights<kBits>>(kernel);
   } else {
