@@ -66,42 +66,19 @@ void Map(const Channelwise& p, int64_t begin, int64_t end) {
   const In* y = static_cast<const In*>(p.y.data);
   const int64_t period = p.channels * p.inner, group_size = p.outer * period;
   // If whole periods fit in a span, every span of a group has the same values. Short spans leave
-  // L1 to the streams.
-  constexpr int kShortSpan = 1024, kPiece = 512 / sizeof(In);
+  // L1 to the arrays.
+  constexpr int kShortSpan = 1024;
   const bool repeats = period <= kSpan;
   const int64_t span = repeats ? Max(kShortSpan / period, 1) * period : kShortSpan;
   alignas(kCacheLine) T values[kSpan + kLanes<T>];
-  Out* const out = static_cast<Out*>(p.out.data);
-  const auto apply = [&](int64_t i, int64_t offset, int64_t count) {
-    Apply(x + i, y ? y + i : y, values + offset, p.activation, count, out + i);
-  };
-  const auto fetch_piece = [](const auto* array, int64_t i) {
-    BFC_UNROLL for (unsigned byte = 0; byte < kPiece * sizeof *array; byte += kCacheLine) {
-      Prefetch(Address(array) + i * sizeof *array + byte);
-    }
-  };
   while (begin < end) {
     const int64_t group = begin / group_size, stop = Min(end, (group + 1) * group_size);
-    const T* channel_values = static_cast<const T*>(p.values) + group * p.channels;
-    if (repeats) {
-      Spread(p, channel_values, begin, Min(span, stop - begin), values);
-      // Two halves, taken a piece at a time, keep more lines on their way than one stream does.
-      const int64_t half = (stop - begin) / (2 * span) * span;
-      for (int64_t first = begin; first < begin + half; first += span) {
-        for (int64_t offset = 0; offset < span; offset += kPiece) {
-          for (int64_t i = first + offset, side = 0; side < 2; ++side, i += half) {
-            fetch_piece(x, i + kPiece), fetch_piece(out, i + kPiece);
-            if (y) fetch_piece(y, i + kPiece);
-            apply(i, offset, Min(kPiece, span - offset));
-          }
-        }
+    for (int64_t i = begin; i < stop; i += span) {
+      const int64_t count = Min(span, stop - i);
+      if (i == begin || !repeats) {
+        Spread(p, static_cast<const T*>(p.values) + group * p.channels, i, count, values);
       }
-      begin += 2 * half;
-    }
-    for (; begin < stop; begin += span) {
-      const int64_t count = Min(span, stop - begin);
-      if (!repeats) Spread(p, channel_values, begin, count, values);
-      apply(begin, 0, count);
+      Apply(x + i, y ? y + i : y, values, p.activation, count, static_cast<Out*>(p.out.data) + i);
     }
     begin = stop;
   }
