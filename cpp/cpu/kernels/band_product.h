@@ -30,8 +30,9 @@ struct Bands {
       Value* to = static_cast<Value*>(x) + row * kStreams;
       for (int64_t first = 0; first < run; first += kChunk) {
         const int64_t count = Min(kChunk, run - first);
-        for (int i = 0; i < kStreams; ++i)
+        for (int i = 0; i < kStreams; ++i) {
           Kind::Prepare(p.x, offset + i * run + first, count, values[i]);
+        }
         for (int64_t band = 0; band < count; ++band, to += band_size) {
           BFC_UNROLL for (int i = 0; i < kStreams; ++i) to[i] = values[i][band];
         }
@@ -69,8 +70,9 @@ struct Bands {
         BFC_UNROLL for (int v = 0; v < kWidth; ++v) total[v] = sums[v];
         BFC_UNROLL for (int step = 0; step < kSteps; ++step) {
           const typename Kind::X value = SplatX<Kind>(x + step, plane);
-          BFC_UNROLL for (int v = 0; v < kWidth; ++v) total[v] =
-              Kind::MultiplyAdd(held[step][v], value, total[v]);
+          BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+            total[v] = Kind::MultiplyAdd(held[step][v], value, total[v]);
+          }
         }
         BFC_UNROLL for (int v = 0; v < kWidth; ++v) sums[v] = total[v];
         x += kSteps, sums += kWidth;
@@ -101,8 +103,9 @@ struct Bands {
       // Near the end of part of a row, what comes next is the start of that part in the next row.
       const int64_t turn = block.columns == p.columns ? direct : Clamp(tiles - kAhead, 0, direct);
       multiply(w, 0, turn, kAhead * kColumns);
-      if (turn < direct)
+      if (turn < direct) {
         multiply(w.From(0, turn * kColumns), turn, direct, weights.stride - turn * kColumns);
+      }
       for (int64_t first = direct; first < tiles; first += kCopied) {
         Element copy[kStreams][kCopied * kColumns] = {};
         const int64_t count = Min(kCopied * kColumns, block.columns - first * kColumns);

@@ -51,11 +51,13 @@ void Gather(const ChannelView& view, const T* from, int64_t position, int64_t co
     Vector<T> total[kWays] = {};
     int64_t i = 0;
     for (; i + kWays * kLanes<T> <= length; i += kWays * kLanes<T>) {
-      BFC_UNROLL for (int j = 0; j < kWays; ++j) total[j] +=
-          Load<T>(from + offset + i + j * kLanes<T>);
+      BFC_UNROLL for (int j = 0; j < kWays; ++j) {
+        total[j] += Load<T>(from + offset + i + j * kLanes<T>);
+      }
     }
-    for (; i < length; i += kLanes<T>)
+    for (; i < length; i += kLanes<T>) {
       total[0] += KeepFirst<T>(Load<T>(from + offset + i), length - i);
+    }
     sums[channel] = SumLanes((total[0] + total[1]) + (total[2] + total[3]));
   });
 }
@@ -104,8 +106,9 @@ void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
       const G* g = static_cast<const G*>(p.g.data) + first + row * patch.stride;
       ForVectors<T>(patch.width, [&, g, apart](int64_t i, auto lanes) {
         Vector<T> total = lanes.template Get<T>(g + i);
-        BFC_UNROLL for (int j = 1; j < kStreams; ++j) total +=
-            lanes.template Get<T>(g + j * apart + i);
+        BFC_UNROLL for (int j = 1; j < kStreams; ++j) {
+          total += lanes.template Get<T>(g + j * apart + i);
+        }
         Store(totals + i, Load<T>(totals + i) + total);
       });
     }

@@ -9,15 +9,21 @@
 
 namespace bfc::cpu::BFC_ISA {
 
+// With more rows than these, packing the weights pays. In a small layer it pays sooner, because the
+// band and lane kernels rearrange x and the sums instead.
+template <class Kind>
+int64_t MaxBandRows(const Product& p) {
+  if (p.columns <= 64 || p.depth < 24) return 0;
+  // Packed integers multiply faster than held ones, so they hand over sooner.
+  return Min(p.columns / 16 + 4, 24) / (Kind::kDepth == 1 ? 1 : 2);
+}
+BFC_INLINE int64_t MaxLaneRows(const Product& p) {
+  return Clamp(Min(p.depth, p.columns) / 4, 32, 128);
+}
+
 template <class Kind, class Element, auto kFinish>
 ProductKernel DenseKernel(const Product& p, int64_t rows) {
   using Word = typename Kind::Word;
-  // With more rows than these, packing the weights pays. That is cheaper for integers. It is also
-  // cheaper in a small layer than rearranging x and the sums, as the other two kernels do.
-  const int64_t max_band_rows = p.columns <= 64 || p.depth < 24 ? 0
-                                : Kind::kDepth == 1             ? Min(p.columns / 16 + 2, 24)
-                                                                : Min(p.columns / 32 + 2, 12);
-  const int64_t max_lane_rows = Clamp(Min(p.depth, p.columns) / 4, 32, 128);
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(Word);
   kernel.column_step = Max(kStripColumns<Kind>, 64);
@@ -30,7 +36,7 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
   kernel.finish = kFinish;
   // Rare pairs of types, such as narrow weights in a float64 product, stop at the general kernels.
   if constexpr (sizeof(Word) == 4 || sizeof(Element) == 8) {
-    if (!p.transpose_w && p.rows <= max_band_rows) {
+    if (!p.transpose_w && p.rows <= MaxBandRows<Kind>(p)) {
       kernel.depth_step = Bands<Kind>::kStreams;
       kernel.reach = Reach::kWholeRows;
       kernel.prepare = Bands<Kind>::Prepare;
@@ -42,7 +48,7 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
         kernel.column_step = DotWidth<Kind>(count) * kLanes<Word>;
       });
       kernel.reach = Reach::kAny;
-    } else if (p.transpose_w && p.rows <= max_lane_rows) {
+    } else if (p.transpose_w && p.rows <= MaxLaneRows(p)) {
       kernel.column_step = Lanes<Kind>::kWidth * kLanes<Word>;
       kernel.reach = Reach::kAny;
       kernel.prepare = Lanes<Kind>::Prepare;

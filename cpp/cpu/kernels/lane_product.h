@@ -16,13 +16,13 @@ struct Lanes {
   static constexpr int kCount = kLanes<Word>, kWidth = Kind::kTiles.lane.width;
   static constexpr int kTileVectors = Kind::kTiles.lane.rows;
   static constexpr int kRun = kCount * Kind::kDepth;  // weights in a vector
+  // A last tile of one vector would wait on its loads. Floats instead take one more vector in the
+  // tile before, and go over half of the columns at a time.
+  static constexpr int kMaxVectors = kTileVectors + (Kind::kDepth == 1);
 
   static BFC_INLINE int64_t Words(const Block& block) {
     return RoundUp(CeilDiv(block.depth, Kind::kDepth), kCount);
   }
-  // A last tile of one vector would wait on its loads. Floats instead take one more vector in the
-  // tile before, and go over half of the columns at a time.
-  static constexpr int kMaxVectors = kTileVectors + (Kind::kDepth == 1);
 
   // Calls `visit(row, vectors)` for each tile.
   template <class Visit>
@@ -45,14 +45,16 @@ struct Lanes {
           const int64_t depth = Min(kDepth, block.depth - k);
           alignas(kCacheLine) Word part[kCount][kWords];
           if (rows < kCount || depth < kDepth) __builtin_memset(part, 0, sizeof part);
-          for (int r = 0; r < rows; ++r)
+          for (int r = 0; r < rows; ++r) {
             Kind::Prepare(p.x, offset + r * p.depth + k, depth, part[r]);
+          }
           for (int word = 0; word * Kind::kDepth < depth; word += kCount) {
             V square[kCount];
             BFC_UNROLL for (int i = 0; i < kCount; ++i) square[i] = Load<Word>(part[i] + word);
             Transpose(square);
-            BFC_UNROLL for (int i = 0; i < kCount; ++i, to += vectors * kCount)
-                Store(to, square[i]);
+            BFC_UNROLL for (int i = 0; i < kCount; ++i, to += vectors * kCount) {
+              Store(to, square[i]);
+            }
           }
         }
       }
@@ -110,8 +112,10 @@ struct Lanes {
     Element padded[kWidth][kRun] = {};
     for (int64_t first = 0; first < run; ++first) {
       const Element *w[kWidth], *ends[kWidth];
-      for (int c = 0; c < kWidth; ++c)
-        w[c] = weights[Min(c * run + first, columns - 1)], ends[c] = padded[c];
+      for (int c = 0; c < kWidth; ++c) {
+        w[c] = weights[Min(c * run + first, columns - 1)];
+        ends[c] = padded[c];
+      }
       ForTiles(block, [&](int64_t row, int64_t vectors) {
         V totals[kWidth][kMaxVectors];
         Clear(totals);
@@ -127,14 +131,16 @@ struct Lanes {
         };
         multiply(w, 0, whole);
         // Only now: reading a row's end any sooner would wait for memory.
-        for (int c = 0; rest && row == 0 && c < kWidth; ++c)
+        for (int c = 0; rest && row == 0 && c < kWidth; ++c) {
           __builtin_memcpy(padded[c], w[c] + whole, rest * sizeof(Element));
+        }
         if (rest) multiply(ends, whole, kRun);
         // Columns beyond the last repeat it, into the padding of the sums.
         for (int64_t r = 0, rows = Min(vectors * kCount, block.rows - row); r < rows; ++r) {
           Word* to = RowsOf<Word>(sums)[row + r] + first;
-          BFC_UNROLL for (int c = 0; c < kWidth; ++c) to[c * run] +=
-              LoadBits<Word>(reinterpret_cast<const Word*>(totals[c]) + r);
+          BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
+            to[c * run] += LoadBits<Word>(reinterpret_cast<const Word*>(totals[c]) + r);
+          }
         }
       });
     }

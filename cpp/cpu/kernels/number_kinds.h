@@ -144,10 +144,10 @@ BFC_INLINE void Clear(V (&tile)[kRows][kWidth]) {
 }
 
 // For a loop that reads `step` elements of each stream, from `k` on. Fewer streams need a longer
-// lead to keep as many lines on their way.
+// lead to keep as many lines on their way, and eight need no help.
 template <class Element, int kStreams>
 BFC_INLINE void PrefetchStreams(const Element* const (&streams)[kStreams], int64_t k, int step) {
-  if (k * sizeof(Element) % kCacheLine >= step * sizeof(Element)) return;
+  if (kStreams >= 8 || k * sizeof(Element) % kCacheLine >= step * sizeof(Element)) return;
   BFC_UNROLL for (const Element* stream : streams) Prefetch(Address(stream + k) + 2048 / kStreams);
 }
 

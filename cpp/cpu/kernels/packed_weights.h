@@ -35,8 +35,9 @@ struct RowMajorWeights {
       }
     };
     int64_t first = 0;
-    for (; first + kTogether <= strips; first += kTogether)
+    for (; first + kTogether <= strips; first += kTogether) {
       copy(first, std::integral_constant<int, kTogether>{});
+    }
     for (; first < strips; ++first) copy(first, std::integral_constant<int, 1>{});
     for (int64_t step = whole; step < steps; ++step) {
       for (int64_t s = 0; s < strips; ++s) {
@@ -75,8 +76,9 @@ struct TransposedWeights {
     constexpr int kRun = kLanes<typename Kind::Word> * Kind::kDepth;
     // Columns beyond the last repeat it. Their sums are never stored.
     const Element* rows[kStripColumns<Kind>];
-    for (int i = 0; i < kStripColumns<Kind>; ++i)
+    for (int i = 0; i < kStripColumns<Kind>; ++i) {
       rows[i] = w[region.column + Min(i, region.columns - 1)] + region.k;
+    }
     const int64_t depth = region.depth;
     const int64_t whole = depth / kRun * kRun, steps = whole / Kind::kDepth;
     PackTransposed<Kind>(

@@ -23,6 +23,14 @@ struct TileCodes {
   BFC_INLINE U32 Words(int v, int word) const {
     return Load<uint32_t>(panels[v / kPerPanel] + word * kPanel + v % kPerPanel * kFloatLanes);
   }
+
+  BFC_INLINE void PrefetchAhead() const {
+    BFC_UNROLL for (const uint32_t* panel : panels) {
+      BFC_UNROLL for (int i = 0; i < PanelVector<kBits>::kBlockBytes; i += kCacheLine) {
+        Prefetch(Address(panel) + 12 * kCacheLine + i);
+      }
+    }
+  }
 };
 
 struct FloatBlock {
@@ -112,10 +120,7 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
         zeros[v] = Load<float>(zero_point + groups[v / kPerPanel] + at.group * kPanel +
                                v % kPerPanel * kFloatLanes);
       }
-      if constexpr (kPrefetch) BFC_UNROLL for (const uint32_t* panel : codes.panels) {
-          BFC_UNROLL for (int i = 0; i < Vectors::kBlockBytes; i += kCacheLine)
-              Prefetch(Address(panel) + 12 * kCacheLine + i);
-        }
+      if constexpr (kPrefetch) codes.PrefetchAhead();
       const Method method{codes};
       ForRowTiles<kRows>(0, rows, [&](int row, auto count) __attribute__((always_inline)) {
         constexpr int kCount = decltype(count)::value;

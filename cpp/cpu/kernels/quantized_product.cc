@@ -116,8 +116,9 @@ template <int kBits, bool kZeroPoints>
 void UseFloats(ProductKernel& kernel, int64_t rows) {
   constexpr Tile kTile = kFloatTiles.panel;
   if (rows > kMaxPanelRows) return UsePacked<ForwardWeights<kBits>>(kernel);
-  if (rows > kFlatTile.rows)
+  if (rows > kFlatTile.rows) {
     return UsePanels<FloatActivations<kBits, kTile.width, kZeroPoints>, kTile.rows>(kernel);
+  }
   UsePanels<FloatActivations<kBits, kFlatTile.width, kZeroPoints>, kFlatTile.rows>(kernel);
 }
 
@@ -139,8 +140,9 @@ void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) 
     return UsePanels<NibbleCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
   }
   if constexpr (kIntTiles.panel.width < kFlatTile.width) {
-    if (rows <= kFlatTile.rows)
+    if (rows <= kFlatTile.rows) {
       return UsePanels<ByteCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
+    }
   }
   UseIntegers<ByteCodes>(kernel, p.columns);
 }

@@ -60,13 +60,15 @@ BFC_INLINE Vector<T> Dots(const T* x, const T* w, int64_t depth) {
   int64_t k = 0;
   for (; k + kLanes<T> <= depth; k += kLanes<T>) {
     const Vector<T> value = Load<T>(x + k);
-    BFC_UNROLL for (int i = 0; i < kLanes<T>; ++i) sums[i] =
-        Madd(Load<T>(w + i * depth + k), value, sums[i]);
+    BFC_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+      sums[i] = Madd(Load<T>(w + i * depth + k), value, sums[i]);
+    }
   }
   if (k < depth) {
     const Vector<T> value = Load<T>(x + k);
-    BFC_UNROLL for (int i = 0; i < kLanes<T>; ++i) sums[i] +=
-        KeepFirst<T>(Load<T>(w + i * depth + k) * value, depth - k);
+    BFC_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+      sums[i] += KeepFirst<T>(Load<T>(w + i * depth + k) * value, depth - k);
+    }
   }
   return SumEach(sums);
 }
@@ -100,8 +102,9 @@ template <class T>
 const T* Readable(Input input, int64_t offset, int64_t count, int64_t slack, int64_t total,
                   T* buffer) {
   const Type own = sizeof(T) == 8 ? Type::kF64 : Type::kF32;
-  if (input.type == own && offset + count + slack <= total)
+  if (input.type == own && offset + count + slack <= total) {
     return static_cast<const T*>(input.data) + offset;
+  }
   Convert(input, offset, count, buffer);
   __builtin_memset(buffer + count, 0, slack * sizeof(T));
   return buffer;
