@@ -27,7 +27,8 @@ def huge_bytes():
 x = jnp.ones((1, 2048))
 stack = jnp.arange(4 * 2048 * 1024.0).reshape(4, 2048, 1024) % 7  # 8 MB a matrix
 q = bfc.quantize(jnp.tile(stack[0], 4))  # 9 MB
-dense = jax.jit(lambda w: bfc.fc(x, w, w_index=2, implementation="native"))
+pick = jax.vmap(lambda w, i: bfc.fc(x, w, w_index=i, implementation="native"), (None, 0))
+dense = jax.jit(lambda w: pick(w, jnp.array([2, 2])))  # A call counts as one read.
 quantized = jax.jit(lambda q: bfc.fc(x, q, implementation="native"))
 
 def gain(fun, w, reads):

@@ -52,6 +52,15 @@ def test_tile_edges(rng, bits, zero_point, rounds_x):
     check(ops_for("native"), calls)
 
 
+def test_stored_zero_points_may_be_any_int8(rng):
+    codes, zeros = rng.integers(-8, 8, (64, 64)), np.arange(-128, 128, 2).reshape(2, 64)
+    stored = oracle.pack(
+        codes, np.full((2, 64), 0.01), zeros, bits=4, group_size=32, quantize_activations=True
+    )
+    q = bfc.QuantizedWeights.from_dict(stored)
+    check(ops_for("native"), [call("fc", normal(rng, m, 64), q) for m in (1, 9)])
+
+
 @pytest.mark.parametrize(("bits", "zero_point"), [(8, True), (4, False)])
 def test_tile_edges_of_the_gradient(rng, bits, zero_point):
     def dx(g, q):

@@ -1,6 +1,7 @@
 // Cuts a product into blocks and shares them among threads, for every weight format.
 
 #include <atomic>
+#include <bitset>
 #include <cstring>
 #include <new>
 
@@ -100,9 +101,9 @@ class ProductJob {
       while (others * parts < enough && others * parts % threads) ++parts;
       task_columns_ = RoundUp(CeilDiv(p.columns, parts), kernel.column_step);
     }
-    max_columns_ =
-        split_.slices > 1 ? task_columns_ : RoundUp(Min(max_columns_, p.columns), task_columns_);
     column_tasks_ = CeilDiv(p.columns, task_columns_);
+    max_columns_ =
+        task_columns_ * (split_.slices > 1 ? 1 : Min(max_columns_ / task_columns_, column_tasks_));
     if (split_.slices > 1) ReserveSlices();
   }
 
@@ -201,8 +202,12 @@ class ProductJob {
 void NoteStack(const Product& p, const void* stack, int64_t bytes) {
   if (p.rows > kMaxBlockRows) return;
   if (!p.index) return NoteWeights(stack, p.stack * bytes);
+  std::bitset<1024> noted;  // A call is one read, however many groups pick a matrix.
   for (int64_t group = 0; group < p.groups; ++group) {
-    NoteWeights(static_cast<const char*>(stack) + MatrixOf(p, group) * bytes, bytes);
+    const int64_t matrix = MatrixOf(p, group);
+    if (noted[matrix % noted.size()]) continue;
+    noted[matrix % noted.size()] = true;
+    NoteWeights(static_cast<const char*>(stack) + matrix * bytes, bytes);
   }
 }
 

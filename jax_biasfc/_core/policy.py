@@ -60,7 +60,8 @@ def _cpu_product(work: ProductWork) -> Choice:
     if work.rows <= _MANY_ROWS and matrix >= _BEYOND_CACHE:
         return Choice(True, "large weights, fetched while the kernel multiplies")
     # A narrow lead, so it is claimed only where it has been measured.
-    if min(work.depth, work.columns) >= _LONG_SIDE and ffi.instruction_set() == "avx2":
+    measured = ffi.instruction_set() == "avx2" and work.weights != "float64"
+    if measured and min(work.depth, work.columns) >= _LONG_SIDE:
         return Choice(True, "very large weights, fetched while the kernel multiplies")
     if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
         return Choice(True, "a large result, written to huge pages")

@@ -73,7 +73,7 @@ struct Region {
   int64_t k, depth, column, columns;
 };
 
-// Multiplies a tile of rows by each strip, and fetches `share` upcoming lines before each.
+// Multiplies a tile of rows by each strip, and fetches `share` upcoming pieces before each.
 template <class Kind, int kRows, class Word = typename Kind::Word>
 __attribute__((noinline)) void StripTiles(Rows<const Word> x, int64_t plane,
                                           const Step<Kind>* strip, int64_t columns, int64_t steps,

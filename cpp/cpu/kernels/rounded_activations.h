@@ -47,6 +47,14 @@ struct RoundedBlock {
 // These integers stay below 2^24, so floats hold them exactly.
 BFC_INLINE F32 ToFloats(U32 totals) { return __builtin_convertvector(I32(totals), F32); }
 
+// Takes any zero points out of the sums, and applies the steps of x.
+template <class X, int kRows, int kWidth>
+BFC_INLINE void FinishTile(const X* x, const F32* zeros, F32 (&tile)[kRows][kWidth]) {
+  if (zeros)
+    Fill(tile, [&](int r, int v) { return Madd(zeros[v], Splat(x[r].minus_sum), tile[r][v]); });
+  Fill(tile, [&](int r, int v) { return tile[r][v] * x[r].step; });
+}
+
 struct ByteBlock : RoundedBlock<kParts<IntKind>> {
   uint32_t excess;
 
@@ -76,10 +84,7 @@ struct ByteCodes {
                             [&](int v) { return IntWeights(w.Words(v, step)); }, sums);
     }
     Fill(tile, [&](int r, int v) { return ToFloats(sums[r][v] - x[r].excess); });
-    if (w.zeros) {
-      Fill(tile, [&](int r, int v) { return Madd(w.zeros[v], Splat(x[r].minus_sum), tile[r][v]); });
-    }
-    Fill(tile, [&](int r, int v) { return tile[r][v] * x[r].step; });
+    FinishTile(x, w.zeros, tile);
   }
 };
 
@@ -123,8 +128,8 @@ struct UnsignedBlock : RoundedBlock<1> {
   }
 };
 
-// For more rows: 4-bit codes are unpacked once, less their zero points, into L1. x86 takes only the
-// signed side from memory, so here x is the unsigned one.
+// For more rows: 4-bit codes are unpacked once, into L1. x86 takes only the signed side from
+// memory, so here x is the unsigned one.
 template <int kWidth>
 struct UnpackedNibbles {
   using Codes = TileCodes<4, kWidth>;
@@ -132,14 +137,13 @@ struct UnpackedNibbles {
 
   U32 codes[kBlockSteps][kWidth];
   U32 start[kWidth];  // for the sums: it cancels the offsets
+  const F32* zeros;
 
-  explicit BFC_INLINE UnpackedNibbles(const Codes& w) {
+  explicit BFC_INLINE UnpackedNibbles(const Codes& w) : zeros(w.zeros) {
     BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-      U32 zeros = Splat(0x08080808u);
-      if (w.zeros) zeros = U32(__builtin_convertvector(w.zeros[v] + 8, I32)) * 0x01010101;
-      U8 minus_sum = {};  // Eight steps of 15 fit in a byte.
+      U8 minus_sum = {};  // Eight codes fit in a byte.
       BFC_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
-        const U8 code = U8(UnsignedNibbles(w, v, step)) - U8(zeros);
+        const U8 code = U8(UnsignedNibbles(w, v, step)) - 8;
         codes[step][v] = U32(code), minus_sum -= code;
       }
       start[v] = NibbleMadd(Splat(kOffsets), U32(minus_sum), U32{});
@@ -156,7 +160,8 @@ struct UnpackedNibbles {
       MultiplyTile<UnpackedNibbles>([&](int r) { return Splat(x[r].words[step]); },
                                     [&](int v) { return codes[step][v]; }, sums);
     }
-    Fill(tile, [&](int r, int v) { return ToFloats(NibbleTotals(sums[r][v])) * x[r].step; });
+    Fill(tile, [&](int r, int v) { return ToFloats(NibbleTotals(sums[r][v])); });
+    FinishTile(x, zeros, tile);
   }
 };
 
