@@ -153,6 +153,16 @@ def test_a_scan_copies_no_slice_and_training_needs_no_more_memory():
     assert ours < plain + 2 * one_slice  # A gradient for the whole stack at each step takes 8.
 
 
+def test_weights_reshaped_ahead_of_a_scan_are_not_saved_for_each_step():
+    def model(x, w):
+        w = w.reshape(256, 256).T
+        return lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=16)[0].sum()
+
+    shapes = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((1, 256), (256, 16, 16))]
+    compiled = jax.jit(jax.grad(bfc.accelerate(model))).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256 * 4
+
+
 def test_custom_rules_are_kept():
     @jax.custom_jvp
     def doubled(x, w):

@@ -65,7 +65,8 @@ def _arrays(values: Sequence[Value]) -> list[Array]:
 
 
 def _constant(values: Sequence[Value]) -> list[Value]:
-    return [value._replace(is_given=True) for value in values]
+    """A loop's constants, reshaped ahead of it, or its gradient may save a copy for each step."""
+    return [value._replace(direct=value.direct.settled(), is_given=True) for value in values]
 
 
 def _behind(values: Sequence[Value]) -> list[Array]:

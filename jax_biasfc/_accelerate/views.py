@@ -62,6 +62,12 @@ class View:
     def stored(self) -> Array:
         return lax.reshape(self.array, self.type.shape)
 
+    def settled(self) -> Self:
+        """The same view, whose `stored()` has nothing left to do."""
+        if self.index is not None or self.shape == View.of(self.array).shape:
+            return self
+        return dataclasses.replace(self, array=self.stored())
+
     def reshaped(self, shape: tuple[int, ...]) -> Self | None:
         # On an explicit mesh a reshape may need a sharding that only its own equation knows.
         if self.transposed or any(jax.typeof(self.array).sharding.spec):

@@ -73,12 +73,13 @@ def jvp_of(fun: Callable[..., Any], primals: Sequence[Array], tangents: Sequence
 
 def jvp(primals: Sequence[Array], tangents: Sequence[Any], *, op: Op) -> tuple[Any, Any]:
     operands = op.named(primals)
-    moving = {name: t for name, t in op.named(tangents).items() if _is_moving(t)}
+    moving = {n: t for n, t in op.named(tangents).items() if n not in op.FROZEN and _is_moving(t)}
     if not moving or not dtypes.is_float(op.dtype):
         results = op(**operands)
         return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
     if not op.is_linear_in(tuple(moving)):
-        return jvp_of(lambda *values: op.steps(op.named(values)), primals, tangents)
+        at = {name: operands[name] for name in moving}
+        return jax.jvp(lambda moved: op.steps(operands | moved), [at], [moving])
     (y,) = op(**operands)
     tangent = _Tangent(op, tuple(moving), jax.typeof(y).to_tangent_aval())
     saved = [operands[name] for name in tangent.saved]

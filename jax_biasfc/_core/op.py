@@ -39,6 +39,9 @@ class Op(abc.ABC):
 
     # For each operand that the op is linear in, the operands that its derivative reads.
     LINEAR_IN: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # The operands whose tangents are dropped. `stop_gradient` would make a new array of each, which
+    # a differentiated `scan` may then save once for every step.
+    FROZEN: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def apply(

@@ -30,6 +30,7 @@ class QuantizedProduct(Product):
 
     LINEAR_IN: ClassVar = {"x": ("w", "w_scale", "w_zero", "index"), "b": ()}
     WEIGHTS: ClassVar = ("w", "w_scale", "w_zero")
+    FROZEN: ClassVar = WEIGHTS
 
     def _matrix_shape(self, codes: Array) -> tuple[int, int]:
         n, k = packing.stored_shape(codes.shape, self.bits)

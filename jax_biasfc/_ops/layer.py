@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 
 from jax_biasfc._arguments.products import Layer
 from jax_biasfc._core import axes, mesh_types
@@ -26,7 +26,7 @@ def _apply_quantized(layer: Layer, **options: Any) -> Array:
     layout, (codes, scale, zero_point) = layer.w._layout, layer.w._packed
     rows = axes.fresh(len(layer.row_shape))
     k, n = list(axes.fresh(2, rows))
-    arrays = {"w": codes, "w_scale": lax.stop_gradient(scale), "w_zero": zero_point}
+    arrays = {"w": codes, "w_scale": scale, "w_zero": zero_point}
     weights = {name: (array, n + k + axes.LANE) for name, array in arrays.items()}
     flat = layer._replace(
         x=mesh_types.reshape_tail(layer.x, len(rows), (layout.k,)),
