@@ -7,6 +7,10 @@
 #include <new>
 #include <thread>
 
+#if defined(__linux__)
+#include <sched.h>
+#endif
+
 namespace bfc::cpu {
 namespace {
 
@@ -18,10 +22,32 @@ constexpr std::chrono::microseconds kLinger{100};
 constexpr double kMinNanosecondsPerThread = 4000;
 constexpr int kMaxHelpers = 255;
 
+// If no core is idle at the moment that it wakes, as when Python is about to wait for the result,
+// Linux may queue a helper behind its caller, and leave both on that core for milliseconds. So the
+// caller lets it run, and it moves to another of its cores. It is then as free to move as before.
+#if defined(__linux__)
+int CurrentCore() { return sched_getcpu(); }
+void LetHelpersStart() { std::this_thread::yield(); }
+void Leave(int core) {
+  cpu_set_t allowed;
+  if (core != CurrentCore() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+}
+#else
+int CurrentCore() { return 0; }
+void LetHelpersStart() {}
+void Leave(int) {}
+#endif
+
 struct Job {
   const std::function<void(int64_t, int64_t)>* run;  // valid while a task is unfinished
   int64_t tasks;
   int threads;
+  const int callers_core = CurrentCore();
   std::atomic<int64_t> next{0}, done{0};
   std::atomic<bool> out_of_memory{false};
 
@@ -66,6 +92,7 @@ void Relax(int spins) {
 void Help(Seat& seat) {
   for (;;) {
     const std::unique_ptr<Seat::Offer> job(seat.offer.exchange(kNothing));
+    Leave((*job)->callers_core);
     (*job)->Work();
     const auto deadline = std::chrono::steady_clock::now() + kLinger;
     for (int spins = 0; seat.offer.load(std::memory_order_relaxed) == kNothing; ++spins) {
@@ -81,17 +108,20 @@ void Help(Seat& seat) {
 
 // It must not throw once a helper has the job, because `run` would not outlive the helper.
 void Invite(Pool& pool, const std::shared_ptr<Job>& job) noexcept {
+  bool woke = false;
   for (int i = 0; i < std::min(job->threads - 1, kMaxHelpers); ++i) {
     Seat& seat = seats[i];
     auto* offer = new (std::nothrow) Seat::Offer(job);
-    if (!offer) return;
+    if (!offer) break;
     Seat::Offer* previous = seat.offer.exchange(offer);
     if (!previous) {
       pool.Schedule([&seat] { Help(seat); });
+      woke = true;
     } else if (previous != kNothing) {
       delete previous;
     }
   }
+  if (woke) LetHelpersStart();
 }
 
 }  // namespace

@@ -5,9 +5,14 @@
 #include <atomic>
 #include <cstdio>
 #include <future>
+#include <mutex>
 #include <new>
 
 #include "tests/thread_pool.h"
+
+#if defined(__linux__)
+#include <sched.h>
+#endif
 
 namespace bfc::tests {
 namespace {
@@ -75,6 +80,47 @@ bool HelpersDoJoin() {
   return started == 40;
 }
 
+#if defined(__linux__)
+// The caller is held to one core, and the helper is put there just before it starts.
+bool AHelperLeavesItsCallersCore() {
+  cpu_set_t all, one;
+  sched_getaffinity(0, sizeof all, &all);
+  const int core = sched_getcpu();
+  CPU_ZERO(&one);
+  CPU_SET(core, &one);
+  struct CrowdedPool final : cpu::Pool {
+    const cpu_set_t* all;
+    std::thread helper;
+    int size() const override { return 2; }
+    void Schedule(std::function<void()> task) override {
+      helper = std::thread([this, task] { sched_setaffinity(0, sizeof *all, all), task(); });
+    }
+  } pool;
+  pool.all = &all;
+  sched_setaffinity(0, sizeof one, &one);
+  const auto caller = std::this_thread::get_id();
+  int moved = 0, free = 0;
+  for (int round = 0; round < 20; ++round) {
+    std::promise<void> helped;
+    const std::shared_future<void> done = helped.get_future();
+    std::once_flag first;
+    cpu::ParallelFor(pool, 2, 2, [&](int64_t, int64_t) {
+      if (std::this_thread::get_id() == caller) return done.wait();
+      std::call_once(first, [&] {
+        moved += sched_getcpu() != core;
+        cpu_set_t now;
+        free += sched_getaffinity(0, sizeof now, &now) == 0 && CPU_EQUAL(&now, &all);
+        helped.set_value();
+      });
+    });
+    pool.helper.join();
+  }
+  sched_setaffinity(0, sizeof all, &all);
+  // The scheduler is free to move it back, and on a busy machine it sometimes does.
+  return free == 20 && (moved >= 15 || CPU_COUNT(&all) == 1);
+}
+#endif
+
 bool OutOfMemoryReachesTheCaller() {
   ThreadPool pool(3);
   int caught = 0;
@@ -102,6 +148,9 @@ int main() {
       {"a busy pool", BusyPool},
       {"the caller is the pool of one", CallerIsThePoolOfOne},
       {"helpers do join", HelpersDoJoin},
+#if defined(__linux__)
+      {"a helper leaves its caller's core", AHelperLeavesItsCallersCore},
+#endif
       {"out of memory reaches the caller", OutOfMemoryReachesTheCaller}};
   int passed = 0, failed = 0;
   for (const auto& [name, test] : tests) {
