@@ -42,7 +42,7 @@ int64_t BlockColumns(const ProductKernel& kernel, int64_t rows) {
   if (kernel.reach == Reach::kWholeRows) {
     sums = 64 << 10;
   } else if (rows <= kFewRows) {
-    sums = kernel.reach == Reach::kWide ? 16 << 10 : 6 << 10;
+    sums = kernel.reach == Reach::kWide ? 16 << 10 : 3 << 10;
   }
   return Min(kWideColumns, sums / rows) / kernel.column_step * kernel.column_step;
 }
@@ -92,13 +92,13 @@ class ProductJob {
     row_blocks_ = CeilDiv(p.rows, split_.rows);
     max_columns_ = BlockColumns(kernel, split_.rows);
     // A task is as narrow as the kernel allows, and a thread joins up the neighbours that it
-    // claims. A wide kernel instead gets the widest tasks that keep all threads busy.
+    // claims. A wide kernel instead gets the widest tasks that leave threads idle for no more
+    // than 1/16 of the time.
     task_columns_ = kernel.column_step;
     if (kernel.reach != Reach::kAny) {
       const int64_t others = p.groups * row_blocks_ * split_.slices;
       int64_t parts = CeilDiv(p.columns, max_columns_);
-      const int64_t enough = kernel.reach == Reach::kWholeRows ? threads : 4 * threads;
-      while (others * parts < enough && others * parts % threads) ++parts;
+      while (16 * others * parts < 15 * RoundUp(others * parts, threads)) ++parts;
       task_columns_ = RoundUp(CeilDiv(p.columns, parts), kernel.column_step);
     }
     column_tasks_ = CeilDiv(p.columns, task_columns_);
