@@ -67,9 +67,9 @@ BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) {
 BFC_INLINE U32 NibbleTotals(U32 sums) {
   return U32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
-BFC_INLINE U32 IntMul(U32 w, IntX x) { return NibbleTotals(PairProducts(x.second, w ^ x.first)); }
 BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(IntMul(w, x)));
+  sums += NibbleTotals(PairProducts(x.second, w ^ x.first));
+  asm("" : "+x"(sums));
   return sums;
 }
 

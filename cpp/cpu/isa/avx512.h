@@ -49,7 +49,6 @@ BFC_INLINE IntX ToIntX(U32 bytes) { return bytes; }
 BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   return U32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
 }
-BFC_INLINE U32 IntMul(U32 w, IntX x) { return IntMadd(w, x, U32{}); }
 
 constexpr int kUnsignedOffset = 128;
 

@@ -52,7 +52,6 @@ BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   return sums + U32(vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(a, b))));
 #endif
 }
-BFC_INLINE U32 IntMul(U32 w, IntX x) { return IntMadd(w, x, U32{}); }
 
 constexpr int kUnsignedOffset = 0;
 

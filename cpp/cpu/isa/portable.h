@@ -60,7 +60,6 @@ BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   const auto [even, odd] = ToIntX(w);
   return sums + AddPairs(U16(even) * U16(x.first)) + AddPairs(U16(odd) * U16(x.second));
 }
-BFC_INLINE U32 IntMul(U32 w, IntX x) { return IntMadd(w, x, U32{}); }
 
 constexpr int kUnsignedOffset = 128;
 

@@ -16,7 +16,6 @@
 //   IntX, ToIntX(bytes)    likewise x, as one U32 or as a TwoParts. Zeros stay zeros.
 //   IntMadd(w, x, sums)    adds each lane's dot product to its sum, wrapping around. It may add an
 //                          excess too that depends on x alone, which zero weights then reveal.
-//   IntMul(w, x)           the same from zero
 //
 // With 4-bit weights, one side of each product is small, and so is cheaper to add up.
 //

@@ -62,7 +62,7 @@ struct Bands {
       }
       V held[kSteps][kWidth];
       BFC_UNROLL for (int step = 0; step < kSteps; ++step) {
-        ReadAcross<Kind>(w[step * Kind::kDepth], w.stride, held[step]);
+        ReadAcross<Kind, false>(w[step * Kind::kDepth], w.stride, held[step]);
       }
       const Word* x = band;
       do {
@@ -117,10 +117,10 @@ struct Bands {
     }
   }
 
-  // Hands the sums to kFinish as rows.
+  // Hands the sums to kFinish as rows, with their columns in order.
   template <auto kFinish>
   static void Finish(const Product& p, const Block& block, Sums sums) {
-    if (block.rows == 1) return kFinish(p, block, sums);
+    if (block.rows == 1 && Kind::kDepth == 1) return kFinish(p, block, sums);
     constexpr int kTiles = 4096 / kColumns;
     const V* from = static_cast<const V*>(sums.data);
     V row[kTiles][kWidth];
@@ -132,7 +132,9 @@ struct Bands {
       for (int64_t r = 0; r < block.rows; ++r) {
         for (int64_t tile = 0; tile * kColumns < part.columns; ++tile) {
           const V* source = from + ((first + tile) * block.rows + r) * kWidth;
-          BFC_UNROLL for (int v = 0; v < kWidth; ++v) row[tile][v] = source[v];
+          BFC_UNROLL for (int v = 0; v < kWidth; v += Kind::kDepth) {
+            Kind::PutInOrder(source + v, row[tile] + v);
+          }
         }
         part.row = block.row + r;
         kFinish(p, part, {row, 0});

@@ -5,20 +5,22 @@
 #include "cpu/kernels/band_product.h"
 #include "cpu/kernels/dot_product.h"
 #include "cpu/kernels/lane_product.h"
+#include "cpu/kernels/mixed_product.h"
 #include "cpu/kernels/packed_weights.h"
 
 namespace bfc::cpu::BFC_ISA {
 
 // With more rows than these, packing the weights pays. In a small layer it pays sooner, because the
-// band and lane kernels rearrange x and the sums instead.
+// band and lane kernels rearrange x and the sums instead. So it does for integers, which multiply
+// fastest when packed.
 template <class Kind>
 int64_t MaxBandRows(const Product& p) {
   if (p.columns <= 64 || p.depth < 24) return 0;
-  // Packed integers multiply faster than held ones, so they hand over sooner.
   return Min(p.columns / 16 + 4, 24) / (Kind::kDepth == 1 ? 1 : 2);
 }
-BFC_INLINE int64_t MaxLaneRows(const Product& p) {
-  return Clamp(Min(p.depth, p.columns) / 4, 32, 128);
+template <class Kind>
+int64_t MaxLaneRows(const Product& p) {
+  return Clamp(Min(p.depth, p.columns) / 4, 32, Kind::kDepth == 1 ? 128 : 64);
 }
 
 template <class Kind, class Element, auto kFinish>
@@ -36,23 +38,30 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
   kernel.finish = kFinish;
   // Rare pairs of types, such as narrow weights in a float64 product, stop at the general kernels.
   if constexpr (sizeof(Word) == 4 || sizeof(Element) == 8) {
+    // These are for products of one block of rows: the blocks of a longer one can be short too.
     if (!p.transpose_w && p.rows <= MaxBandRows<Kind>(p)) {
       kernel.depth_step = Bands<Kind>::kStreams;
       kernel.reach = Reach::kWholeRows;
       kernel.prepare = Bands<Kind>::Prepare;
       kernel.accumulate = Bands<Kind>::template Accumulate<Element>;
       kernel.finish = Bands<Kind>::template Finish<kFinish>;
-    } else if (p.transpose_w && rows <= Kind::kTiles.dot.rows) {
+    } else if (p.transpose_w && p.rows <= Kind::kTiles.dot.rows) {
       WithConstant<Kind::kTiles.dot.rows>(rows, [&](auto count) {
         kernel.accumulate = AccumulateDots<Kind, Element, count>;
         kernel.column_step = DotWidth<Kind>(count) * kLanes<Word>;
       });
       kernel.reach = Reach::kAny;
-    } else if (p.transpose_w && p.rows <= MaxLaneRows(p)) {
+    } else if (p.transpose_w && p.rows <= MaxLaneRows<Kind>(p)) {
       kernel.column_step = Lanes<Kind>::kWidth * kLanes<Word>;
       kernel.reach = Reach::kAny;
       kernel.prepare = Lanes<Kind>::Prepare;
       kernel.accumulate = Lanes<Kind>::template Accumulate<Element>;
+      if (Mixed<Kind>::Suits(rows)) {
+        kernel.prepare = Mixed<Kind>::Prepare;
+        WithConstant<Mixed<Kind>::kMaxDots>(rows % kLanes<Word>, [&](auto count) {
+          kernel.accumulate = Mixed<Kind>::template Accumulate<Element, count>;
+        });
+      }
     }
   }
   if (kernel.reach == Reach::kWide && rows <= kFewRows) kernel.short_depth = 512;

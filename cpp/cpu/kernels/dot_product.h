@@ -7,29 +7,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// Reads vectors along the rows of [N, K] weights.
-template <class Kind, class Element>
-struct RowReader {
-  using V = typename Kind::V;
-  static constexpr int kRun = kLanes<typename Kind::Word> * Kind::kDepth;  // elements in a vector
-
-  const Element* end;  // of all the weights
-
-  // The last vector of a row, with `count` elements. x is zero beyond them.
-  BFC_INLINE V Tail(const Element* p, int64_t count) const {
-    const V w = end - p >= kRun ? Kind::AlongDepth(p) : Padded(p, count);
-    // Zero times the next row's infinity would be NaN.
-    if constexpr (Kind::kDepth == 1) return KeepFirst<typename Kind::Word>(w, count);
-    return w;
-  }
-
-  static __attribute__((noinline, cold)) V Padded(const Element* p, int64_t count) {
-    Element padded[kRun] = {};
-    __builtin_memcpy(padded, p, count * sizeof(Element));
-    return Kind::AlongDepth(padded);
-  }
-};
-
 // How many rows of weights a tile reads side by side. Memory is fastest with about eight streams.
 template <class Kind>
 constexpr int DotWidth(int rows) {
@@ -43,14 +20,13 @@ template <class Kind, class Element, int kRows>
 void AccumulateDots(const Product& p, const Block& block, const void* prepared, Sums sums) {
   using Word = typename Kind::Word;
   using V = typename Kind::V;
-  using Reader = RowReader<Kind, Element>;
-  constexpr int kWidth = DotWidth<Kind>(kRows), kCount = kLanes<Word>;
+  constexpr int kWidth = DotWidth<Kind>(kRows), kCount = kLanes<Word>, kRun = kDepthRun<Kind>;
   const auto x = PreparedRows<Kind>(block, prepared);
   const auto weights = WeightRows<Element>(p, block);
-  const Reader reader = {WeightsEnd<Element>(p)};
+  const Element* const end = WeightsEnd<Element>(p);
   const int64_t plane = Plane<Kind>(block);
   const int64_t columns = block.columns, run = RoundUp(CeilDiv(columns, kWidth), kCount);
-  const int64_t whole = block.depth / Reader::kRun * kCount, rest = block.depth % Reader::kRun;
+  const int64_t whole = block.depth / kRun * kCount, rest = block.depth % kRun;
 
   for (int64_t first = 0; first < Min(run, columns); first += kCount) {
     V partial[kRows][kWidth][kCount];
@@ -62,7 +38,7 @@ void AccumulateDots(const Product& p, const Block& block, const void* prepared, 
       V tile[kRows][kWidth];
       Clear(tile);
       for (int64_t k = 0; k < whole; k += kCount) {
-        PrefetchStreams(w, k * Kind::kDepth, Reader::kRun);
+        PrefetchStreams(w, k * Kind::kDepth, kRun);
         const auto load = [&](int c) { return Kind::AlongDepth(w[c] + k * Kind::kDepth); };
         MultiplyTile<Kind>([&](int r) { return InRegister(LoadX<Kind>(x[r] + k, plane)); },
                            [&](int c) { return kRows > 1 ? InRegister(load(c)) : load(c); }, tile);
@@ -71,7 +47,9 @@ void AccumulateDots(const Product& p, const Block& block, const void* prepared, 
         BFC_UNROLL for (int r = 0; r < kRows; ++r) partial[r][c][i] = tile[r][c];
       }
       for (int c = 0; rest && c < kWidth; ++c) {
-        const V tail = reader.Tail(column(c) + whole * Kind::kDepth, rest);
+        RowEnd<Kind> last;
+        last.Read(column(c) + whole * Kind::kDepth, rest, end);
+        const V tail = Kind::AlongDepth(last.values);
         BFC_UNROLL for (int r = 0; r < kRows; ++r) {
           V& sum = partial[r][c][i];
           sum = Kind::MultiplyAdd(tail, LoadX<Kind>(x[r] + whole, plane), sum);

@@ -15,7 +15,7 @@ struct Lanes {
   using V = typename Kind::V;
   static constexpr int kCount = kLanes<Word>, kWidth = Kind::kTiles.lane.width;
   static constexpr int kTileVectors = Kind::kTiles.lane.rows;
-  static constexpr int kRun = kCount * Kind::kDepth;  // weights in a vector
+  static constexpr int kRun = kDepthRun<Kind>;
   // A last tile of one vector would wait on its loads. Floats instead take one more vector in the
   // tile before, and go over half of the columns at a time.
   static constexpr int kMaxVectors = kTileVectors + (Kind::kDepth == 1);
@@ -63,7 +63,7 @@ struct Lanes {
                  Plane<Kind>(block));
   }
 
-  // Adds one tile of rows times some columns to `totals`. The depth is whole vectors.
+  // Adds one tile of rows times some columns to `totals`. The depth is one or more whole vectors.
   template <int kVectors, int kColumns, class Element>
   static __attribute__((noinline)) void Multiply(const Word* x, int64_t plane,
                                                  const Element* const* columns, int64_t depth,
@@ -91,7 +91,7 @@ struct Lanes {
           Store(words[k / kRun & 1][c], Kind::AlongDepth(w[c] + k));
         }
       };
-      if (depth) widen(0);
+      widen(0);
       for (int64_t k = 0; k < depth; k += kRun) {
         PrefetchStreams(w, k, kRun);
         if (k + kRun < depth) widen(k + kRun);
@@ -109,17 +109,16 @@ struct Lanes {
     const auto weights = WeightRows<Element>(p, block);
     const int64_t columns = block.columns, run = CeilDiv(columns, kWidth);
     const int64_t rest = block.depth % kRun, whole = block.depth - rest;
-    Element padded[kWidth][kRun] = {};
+    RowEnd<Kind> padded[kWidth];
+    const typename Kind::Value* ends[kWidth];
+    for (int c = 0; c < kWidth; ++c) ends[c] = padded[c].values;
     for (int64_t first = 0; first < run; ++first) {
-      const Element *w[kWidth], *ends[kWidth];
-      for (int c = 0; c < kWidth; ++c) {
-        w[c] = weights[Min(c * run + first, columns - 1)];
-        ends[c] = padded[c];
-      }
+      const Element* w[kWidth];
+      for (int c = 0; c < kWidth; ++c) w[c] = weights[Min(c * run + first, columns - 1)];
       ForTiles(block, [&](int64_t row, int64_t vectors) {
         V totals[kWidth][kMaxVectors];
         Clear(totals);
-        const auto multiply = [&](const Element* const* from, int64_t k, int64_t depth) {
+        const auto multiply = [&](auto* from, int64_t k, int64_t depth) {
           const Word* part = static_cast<const Word*>(x) + row * Words(block) +
                              k / Kind::kDepth * vectors * kCount;
           WithConstant<kMaxVectors>(vectors, [&](auto count) {
@@ -129,10 +128,10 @@ struct Lanes {
             }
           });
         };
-        multiply(w, 0, whole);
+        if (whole) multiply(w, 0, whole);
         // Only now: reading a row's end any sooner would wait for memory.
         for (int c = 0; rest && row == 0 && c < kWidth; ++c) {
-          __builtin_memcpy(padded[c], w[c] + whole, rest * sizeof(Element));
+          padded[c].Read(w[c] + whole, rest, WeightsEnd<Element>(p));
         }
         if (rest) multiply(ends, whole, kRun);
         // Columns beyond the last repeat it, into the padding of the sums.

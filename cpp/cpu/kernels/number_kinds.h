@@ -8,6 +8,7 @@
 namespace bfc::cpu::BFC_ISA {
 
 // `AcrossRows` reads kDepth rows of [K, N] weights, and gives the kDepth vectors that they make.
+// That is quicker if their columns need not be in order. `PutInOrder` then sorts their sums.
 
 template <class T>
 struct FloatKind {
@@ -27,10 +28,11 @@ struct FloatKind {
     return Load<T>(p);
   }
   static BFC_INLINE V SplatWeights(const T* p) { return Splat(*p); }
-  template <class Element>
+  template <bool kInOrder, class Element>
   static BFC_INLINE void AcrossRows(const Element* p, int64_t, V* to) {
     *to = Load<T>(p);
   }
+  static BFC_INLINE void PutInOrder(const V* from, V* to) { *to = *from; }
 };
 
 // Unsigned, so that sums may wrap around on the way to a total that fits.
@@ -48,20 +50,27 @@ struct IntKind {
   static BFC_INLINE V MultiplyAdd(V w, X x, V sums) { return IntMadd(w, x, sums); }
   static BFC_INLINE V AlongDepth(const int8_t* p) { return IntWeights(LoadBits<V>(p)); }
   static BFC_INLINE V SplatWeights(const int8_t* p) { return IntWeights(Splat(LoadBits<Word>(p))); }
+  template <bool kInOrder>
   static BFC_INLINE void AcrossRows(const int8_t* p, int64_t stride, V* to) {
     V rows[kDepth];
     BFC_UNROLL for (int i = 0; i < kDepth; ++i) rows[i] = AlongDepth(p + i * stride);
-    InterleaveBytes(rows);
+    InterleaveBytes<kInOrder>(rows);
     BFC_UNROLL for (int i = 0; i < kDepth; ++i) to[i] = rows[i];
+  }
+  static BFC_INLINE void PutInOrder(const V* from, V* to) {
+    BFC_UNROLL for (int i = 0; i < kLanes<Word>; ++i) {
+      __builtin_memcpy(reinterpret_cast<Word*>(to) + 4 * i,
+                       reinterpret_cast<const Word*>(from + i % 4) + i / 4 * 4, 4 * sizeof(Word));
+    }
   }
 };
 
 // One step of [K, N] weights, kWidth vectors wide.
-template <class Kind, class Element, int kWidth>
+template <class Kind, bool kInOrder = true, class Element, int kWidth>
 BFC_INLINE void ReadAcross(const Element* p, int64_t stride, typename Kind::V (&to)[kWidth]) {
   static_assert(kWidth % Kind::kDepth == 0);
   BFC_UNROLL for (int v = 0; v < kWidth; v += Kind::kDepth) {
-    Kind::AcrossRows(p + v * kLanes<typename Kind::Word>, stride, to + v);
+    Kind::template AcrossRows<kInOrder>(p + v * kLanes<typename Kind::Word>, stride, to + v);
   }
 }
 
@@ -209,6 +218,32 @@ template <class Element>
 BFC_INLINE const Element* WeightsEnd(const Product& p) {
   return static_cast<const Element*>(p.w.data) + p.stack * p.depth * p.columns;
 }
+
+// The elements in one vector along the depth.
+template <class Kind>
+constexpr int kDepthRun = kLanes<typename Kind::Value>;
+
+// The last `count` weights of a row of [N, K], padded to a vector. x is zero beyond them.
+template <class Kind>
+struct RowEnd {
+  using Value = typename Kind::Value;
+
+  alignas(kVectorBytes) Value values[kDepthRun<Kind>];
+
+  // `end` is that of all the weights.
+  template <class Element>
+  BFC_INLINE void Read(const Element* p, int64_t count, const Element* end) {
+    Vector<Value> w = end - p >= kDepthRun<Kind> ? Load<Value>(p) : Padded(p, count);
+    // Zero times the next row's infinity would be NaN.
+    if constexpr (Kind::kDepth == 1) w = KeepFirst<Value>(w, count);
+    StoreBits(values, w);
+  }
+
+  template <class Element>
+  static __attribute__((noinline, cold)) Vector<Value> Padded(const Element* p, int64_t count) {
+    return Part{count}.Get<Value>(p);
+  }
+};
 
 // Calls `visit(first, count)` on the fewest tiles of at most kMax rows, as even as they can be,
 // with `count` a compile-time constant. A tile of one or two rows would leave the FMA pipes idle.

@@ -71,9 +71,10 @@ void AccumulateRowMajor(const Product& p, const Block& block, const void* x, Sum
 template <class Kind, class Element>
 struct TransposedWeights {
   Rows<const Element> w;
+  const Element* end;  // of all the weights
 
   void Pack(Region region, Step<Kind>* strip) const {
-    constexpr int kRun = kLanes<typename Kind::Word> * Kind::kDepth;
+    constexpr int kRun = kDepthRun<Kind>;
     // Columns beyond the last repeat it. Their sums are never stored.
     const Element* rows[kStripColumns<Kind>];
     for (int i = 0; i < kStripColumns<Kind>; ++i) {
@@ -85,11 +86,9 @@ struct TransposedWeights {
         [&](int i, int64_t step) { return Kind::AlongDepth(rows[i] + step * Kind::kDepth); }, 0,
         steps, strip);
     if (whole == depth) return;
-    Element ends[kStripColumns<Kind>][kRun] = {};
-    for (int i = 0; i < kStripColumns<Kind>; ++i) {
-      __builtin_memcpy(ends[i], rows[i] + whole, (depth - whole) * sizeof(Element));
-    }
-    PackTransposed<Kind>([&](int i, int64_t) { return Kind::AlongDepth(ends[i]); }, steps,
+    RowEnd<Kind> ends[kStripColumns<Kind>];
+    for (int i = 0; i < kStripColumns<Kind>; ++i) ends[i].Read(rows[i] + whole, depth - whole, end);
+    PackTransposed<Kind>([&](int i, int64_t) { return Kind::AlongDepth(ends[i].values); }, steps,
                          steps + 1, strip);
   }
 
@@ -98,7 +97,8 @@ struct TransposedWeights {
 
 template <class Kind, class Element>
 void AccumulateTransposed(const Product& p, const Block& block, const void* x, Sums sums) {
-  const TransposedWeights<Kind, Element> weights = {WeightRows<Element>(p, block)};
+  const TransposedWeights<Kind, Element> weights = {WeightRows<Element>(p, block),
+                                                    WeightsEnd<Element>(p)};
   PackedProduct<Kind>(block, x, weights, kPackedSteps<Kind>, sums);
 }
 

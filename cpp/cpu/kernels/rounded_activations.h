@@ -50,17 +50,18 @@ BFC_INLINE F32 ToFloats(U32 totals) { return __builtin_convertvector(I32(totals)
 // Takes any zero points out of the sums, and applies the steps of x.
 template <class X, int kRows, int kWidth>
 BFC_INLINE void FinishTile(const X* x, const F32* zeros, F32 (&tile)[kRows][kWidth]) {
-  if (zeros)
+  if (zeros) {
     Fill(tile, [&](int r, int v) { return Madd(zeros[v], Splat(x[r].minus_sum), tile[r][v]); });
+  }
   Fill(tile, [&](int r, int v) { return tile[r][v] * x[r].step; });
 }
 
 struct ByteBlock : RoundedBlock<kParts<IntKind>> {
-  uint32_t excess;
+  uint32_t start;  // for the sums: it cancels the excess
 
   BFC_INLINE void Set(const float* x) {
     RoundedBlock::Set(x);
-    excess = Excess(reinterpret_cast<const int8_t*>(words), kBlock);
+    start = -Excess(reinterpret_cast<const int8_t*>(words), kBlock);
     SplitX<IntKind>(words, kBlockSteps, kBlockSteps);
   }
 };
@@ -75,15 +76,12 @@ struct ByteCodes {
   template <int kRows>
   BFC_INLINE void Multiply(const X* x, F32 (&tile)[kRows][kWidth]) const {
     U32 sums[kRows][kWidth];
-    const auto value = [&](int r, int step) {
-      return SplatX<IntKind>(x[r].words + step, kBlockSteps);
-    };
-    Fill(sums, [&](int r, int v) { return IntMul(IntWeights(w.Words(v, 0)), value(r, 0)); });
-    BFC_UNROLL for (int step = 1; step < kBlockSteps; ++step) {
-      MultiplyTile<IntKind>([&](int r) { return value(r, step); },
+    Fill(sums, [&](int r, int) { return Splat(x[r].start); });
+    BFC_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
+      MultiplyTile<IntKind>([&](int r) { return SplatX<IntKind>(x[r].words + step, kBlockSteps); },
                             [&](int v) { return IntWeights(w.Words(v, step)); }, sums);
     }
-    Fill(tile, [&](int r, int v) { return ToFloats(sums[r][v] - x[r].excess); });
+    Fill(tile, [&](int r, int v) { return ToFloats(sums[r][v]); });
     FinishTile(x, w.zeros, tile);
   }
 };

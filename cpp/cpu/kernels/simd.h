@@ -43,7 +43,8 @@ BFC_INLINE V InRegister(V v) {
 #endif
   return v;
 }
-BFC_INLINE TwoParts InRegister(TwoParts v) { return {InRegister(v.first), InRegister(v.second)}; }
+// Only the second part has to be in a register on x86, which leaves more of them for sums.
+BFC_INLINE TwoParts InRegister(TwoParts v) { return {v.first, InRegister(v.second)}; }
 
 // For values below 2^22: a float this large has no bits for a fraction.
 BFC_INLINE F32 RoundToEven(F32 v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
@@ -189,10 +190,13 @@ struct Quarters {
   static constexpr int Source(int i, int lanes) { return i % 4 * (lanes / 4) + i / 4; }
 };
 
-// Makes four rows of bytes into one run of words, each a column of four bytes.
+// Makes four rows of bytes into one run of words, each a column of four bytes. x86 zips within 16
+// bytes, so unless the columns are to be kInOrder, they are dealt to the vectors four at a time.
+template <bool kInOrder>
 BFC_INLINE void InterleaveBytes(U32 (&v)[4]) {
-  // x86 zips within 16 bytes, so the words are first dealt to where their results belong.
-  BFC_UNROLL for (U32& row : v) row = Shuffle<Quarters>(row, row);
+  if constexpr (kInOrder) {
+    BFC_UNROLL for (U32& row : v) row = Shuffle<Quarters>(row, row);
+  }
   const auto zip = [](auto high, U32 a, U32 b) {
     return U16(Shuffle<Zip<high, 16>>(U8(a), U8(b)));
   };

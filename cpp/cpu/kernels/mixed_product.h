@@ -1,0 +1,52 @@
+// Products of dense [N, K] weights with a few rows more than fill whole vectors. Those would cost
+// the lane kernel a whole vector more. So the dot kernel takes them, a run of columns behind it,
+// while the weights are still in cache.
+
+#pragma once
+
+#include "cpu/kernels/dot_product.h"
+#include "cpu/kernels/lane_product.h"
+
+namespace bfc::cpu::BFC_ISA {
+
+template <class Kind>
+struct Mixed {
+  using Word = typename Kind::Word;
+  static constexpr int kCount = kLanes<Word>, kMaxDots = Max(kCount * 3 / 8, 1);
+
+  static BFC_INLINE bool Suits(int64_t rows) {
+    return rows > kCount && rows % kCount != 0 && rows % kCount <= kMaxDots;
+  }
+
+  struct Parts {
+    Block lanes, dots;
+    int64_t offset;  // of the dots' part of x, in words
+  };
+  static BFC_INLINE Parts Cut(const Block& block) {
+    Block lanes = block, dots = block;
+    dots.rows = block.rows % kCount, lanes.rows -= dots.rows, dots.row += lanes.rows;
+    return {lanes, dots, kParts<Kind> * Plane<Kind>(lanes)};
+  }
+
+  static void Prepare(const Product& p, const Block& block, void* x) {
+    const auto [lanes, dots, offset] = Cut(block);
+    Lanes<Kind>::Prepare(p, lanes, x);
+    PrepareRows<Kind>(p, dots, static_cast<Word*>(x) + offset);
+  }
+
+  template <class Element, int kDots>
+  static void Accumulate(const Product& p, const Block& block, const void* x, Sums sums) {
+    constexpr int kColumns = 4 * Lanes<Kind>::kWidth * kCount;
+    auto [lanes, dots, offset] = Cut(block);
+    for (int64_t first = 0; first < block.columns; first += kColumns) {
+      lanes.column = dots.column = block.column + first;
+      lanes.columns = dots.columns = Min(kColumns, block.columns - first);
+      const Rows<Word> to = RowsOf<Word>(sums).From(0, first);
+      Lanes<Kind>::template Accumulate<Element>(p, lanes, x, {to[0], sums.stride});
+      AccumulateDots<Kind, Element, kDots>(p, dots, static_cast<const Word*>(x) + offset,
+                                           {to[lanes.rows], sums.stride});
+    }
+  }
+};
+
+}  // namespace bfc::cpu::BFC_ISA
