@@ -1,8 +1,9 @@
-"""The program in fixtures/native_v1.jaxexport, which calls all seven targets.
+"""The program in fixtures/native_v*.jaxexport, which calls all seven targets.
 
-That file stands for the programs that users have saved. If it stops working, the change that
-broke it needs a new target name: do not write the file again. It is `program` on the native ops,
-exported for the CPU by jax 0.10.2, with `jax_traceback_in_locations_limit=0` to keep paths out.
+Those files, one for each version of the targets, stand for the programs that users have saved. If
+one stops working, the change that broke it needs a new target name: do not write the file again.
+Each is `program` on the native ops, exported for the CPU by jax 0.10.2, with
+`jax_traceback_in_locations_limit=0` to keep paths out.
 """
 
 import pathlib
@@ -12,7 +13,7 @@ import numpy as np
 
 import jax_biasfc as bfc
 
-PATH = pathlib.Path(__file__).parent / "fixtures" / "native_v1.jaxexport"
+PATHS = [pathlib.Path(__file__).parent / "fixtures" / f"native_v{i}.jaxexport" for i in (1, 2)]
 
 
 def arguments():

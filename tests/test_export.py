@@ -125,11 +125,9 @@ def test_native_refuses_automatic_axes():
         exported(NATIVE, layer, x, W, B)
 
 
-def test_stored_program_still_runs():
-    program, values = (
-        export.deserialize(stored_program.PATH.read_bytes()),
-        stored_program.arguments(),
-    )
+@pytest.mark.parametrize("path", stored_program.PATHS, ids=lambda path: path.stem)
+def test_stored_program_still_runs(path):
+    program, values = export.deserialize(path.read_bytes()), stored_program.arguments()
     assert targets(program) == TARGETS
     expected = helpers.run(functools.partial(stored_program.program, bfc.reference), *values)
     meshes.assert_close(helpers.run(program.call, *values), expected)

@@ -89,6 +89,14 @@ def test_good_call(target):
         np.testing.assert_array_equal(result, expected, strict=True)
 
 
+@pytest.mark.parametrize("leading", [(), (1, 1)])
+@pytest.mark.parametrize("target", ["dense", "int8", "quantized"])
+def test_products_take_any_leading_axes(target, leading):
+    operands, results, _ = GOOD[target]
+    changes = {n: a.reshape(leading + a.shape[1:]) for n, a in operands.items() if a.ndim > 2}
+    np.testing.assert_array_equal(send(target, **changes)[0], results["out"], strict=True)
+
+
 @pytest.mark.parametrize("target", GOOD)
 def test_each_buffer_is_checked(target):
     operands, results, _ = GOOD[target]
@@ -96,7 +104,9 @@ def test_each_buffer_is_checked(target):
         shape = list(good.shape)
         shape[-2 if good.ndim == 4 else -1] += 32
         longer = np.zeros(shape, good.dtype)
-        for bad in (longer, good[None], np.zeros(good.shape if good.size else 1, np.int16)):
+        stacks = name in ("x", "w", "codes") and "index" in operands
+        other_rank = good.ravel()[0] if stacks else good[None]
+        for bad in (longer, other_rank, np.zeros(good.shape if good.size else 1, np.int16)):
             with pytest.raises(jax.errors.JaxRuntimeError, match=r"jax_biasfc: .* must have"):
                 send(target, **{name: bad})
 
@@ -108,6 +118,7 @@ def test_each_buffer_is_checked(target):
         ("dense", {"activation": np.int64(0)}, "decode"),
         ("dense", {"transpose_w": True}, "w must have shape"),
         ("dense", {"x": full((0, 2, 3))}, "groups of x"),
+        ("dense", {"x": full((3, 3))}, "as many rows"),
         ("dense", {"w": full((2, 3, 4))}, "a matrix for each group"),
         ("dense", {"w": full((0, 3, 4)), "index": full(1, 0, np.int32)}, "at least one"),
         ("int8", {"rounding": np.int32(-1)}, "rounding"),
@@ -121,6 +132,7 @@ def test_each_buffer_is_checked(target):
         ),
         ("quantized", {"bits": np.int32(0)}, "bits"),
         ("quantized", {"bits": np.int32(8)}, "codes must have shape"),
+        ("quantized", {"scale": full((2, 1, 1, 16))}, "scale must have shape"),
         ("quantized", {"group_size": np.int64(-32)}, "group_size"),
         ("quantized", {"sum_over_n": True, "quantize_x": True}, "quantize_x"),
         ("bias_add", {"activation": np.int32(-1)}, "activation"),

@@ -76,6 +76,18 @@ def test_other_products_copy_no_weights(transpose_w):
     assert temporaries(flattened, Spec((1, SIZE), "f"), Spec((64,) * 4, "f")) < 16 * SIZE
 
 
+@pytest.mark.cpu
+def test_an_operand_that_is_updated_in_place_is_not_copied():
+    def attend(cache, row, i):
+        cache = jax.lax.dynamic_update_slice(cache, row, (i, 0))
+        return cache, fc(row, cache, transpose_w=True), fc(cache, row, transpose_w=True)
+
+    step = jax.jit(attend, donate_argnums=0)
+    compiled = step.lower(Spec((SIZE, 64), "f"), Spec((1, 64), "f"), 0).compile()
+    assert kernels_in(compiled)
+    assert compiled.memory_analysis().temp_size_in_bytes < SIZE
+
+
 def test_gemv_does_not_replicate_a_shared_side():
     gemv = functools.partial(bfc.gemv, implementation="native")
     assert temporaries(gemv, Spec((1, 512, 512), "f"), Spec((64, 512), "f")) < 1024

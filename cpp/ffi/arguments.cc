@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace bfc::ffi {
 namespace {
@@ -60,6 +61,23 @@ Input Check(const char* name, Buffer buffer, Types types, const Sizes& shape) {
   return CheckType(name, buffer, types);
 }
 
+// How many arrays of shape `last` the buffer holds. It may have any axes ahead of those, or none,
+// because XLA may copy an array to reshape it.
+int64_t CountOf(const char* name, Buffer buffer, Shape last) {
+  const auto got = buffer.dimensions();
+  bool fits =
+      got.size() >= last.size() && std::equal(last.begin(), last.end(), got.end() - last.size());
+  int64_t count = 1;
+  for (size_t axis = 0; fits && axis + last.size() < got.size(); ++axis) {
+    fits = !__builtin_mul_overflow(count, got[axis], &count);
+  }
+  if (!fits) {
+    throw std::invalid_argument(std::string(name) + " must have shape [..., " +
+                                Describe(last).substr(1) + "; got " + Describe(got));
+  }
+  return count;
+}
+
 bool IsAbsent(Buffer buffer) {
   return buffer.dimensions().size() == 1 && buffer.dimensions()[0] == 0;
 }
@@ -87,15 +105,18 @@ void CheckOutAndX(Product& p, Result out, Types out_types, Buffer x, Types x_typ
   p.groups = out->dimensions()[0];
   p.rows = out->dimensions()[1];
   p.columns = out->dimensions()[2];
-  p.x = Check("x", x, x_types, {kAnySize, p.rows, kAnySize});
-  p.x_groups = x.dimensions()[0];
-  p.depth = x.dimensions()[2];
+  p.x = CheckType("x", x, x_types);
+  Require(x.dimensions().size() > 0, "x must have an axis to sum over");
+  p.depth = x.dimensions().back();
+  const int64_t rows = CountOf("x", x, {p.depth});
+  p.x_groups = p.rows ? rows / p.rows : 1;
+  Require(rows == p.x_groups * p.rows, "x must have as many rows in a group as the result");
   Require(p.groups == 0 || (p.x_groups > 0 && p.groups % p.x_groups == 0),
           "the groups of x must divide those of the result");
 }
 
-void CheckStack(Product& p, Buffer w, Buffer index) {
-  p.stack = w.dimensions()[0];
+void CheckStack(Product& p, int64_t matrices, Buffer index) {
+  p.stack = matrices;
   p.index =
       static_cast<const int32_t*>(CheckOptional("index", index, {Type::kI32}, {p.groups}).data);
   Require(p.groups == 0 || (p.index ? p.stack > 0 : p.stack == p.groups),
@@ -104,13 +125,14 @@ void CheckStack(Product& p, Buffer w, Buffer index) {
 
 void CheckMatrices(Product& p, Buffer w, Types types, bool transpose_w, Buffer index) {
   p.transpose_w = transpose_w;
-  p.w = transpose_w ? Check("w", w, types, {kAnySize, p.columns, p.depth})
-                    : Check("w", w, types, {kAnySize, p.depth, p.columns});
-  CheckStack(p, w, index);
+  p.w = CheckType("w", w, types);
+  CheckStack(
+      p, CountOf("w", w, {transpose_w ? p.columns : p.depth, transpose_w ? p.depth : p.columns}),
+      index);
 }
 
-// Channelwise operands keep their own shapes, because XLA may copy an array to reshape it. The
-// view follows from where the per-channel one has the full sizes, and where it has size 1.
+// Channelwise operands keep their own shapes too. The view follows from where the per-channel one
+// has the full sizes, and where it has size 1.
 ChannelView CheckView(const char* name, Buffer per_channel, Buffer full) {
   const auto shape = full.dimensions(), got = per_channel.dimensions();
   ChannelView view;
@@ -196,12 +218,15 @@ QuantizedProduct CheckQuantized(Buffer x, Buffer codes, Buffer scale, Buffer zer
   p.words = blocks * bits;
   p.scale_groups = group_size ? CeilDiv(k, group_size) : 1;
   p.group_size = group_size ? group_size : (blocks + 1) * kBlock;
-  p.w = Check("the codes", codes, {Type::kI32}, {kAnySize, p.panels, p.words, kPanel});
-  CheckStack(p, codes, index);
-  const Shape groups = {p.stack, p.panels, p.scale_groups, kPanel};
+  p.w = CheckType("the codes", codes, {Type::kI32});
+  CheckStack(p, CountOf("the codes", codes, {p.panels, p.words, kPanel}), index);
+  std::vector<int64_t> groups(codes.dimensions().begin(), codes.dimensions().end());
+  groups.end()[-2] = p.scale_groups;
   p.scale = static_cast<const float*>(Check("scale", scale, {Type::kF32}, groups).data);
-  p.zero_point =
-      static_cast<const int8_t*>(CheckOptional("zero_point", zero_point, {Type::kI8}, groups).data);
+  if (!IsAbsent(zero_point)) {
+    p.zero_point =
+        static_cast<const int8_t*>(Check("zero_point", zero_point, {Type::kI8}, groups).data);
+  }
   p.bias = CheckOptional("b", bias, kFloatsUpTo32, {p.columns});
   p.activation = CheckActivation(activation);
   return p;

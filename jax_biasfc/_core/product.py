@@ -126,7 +126,8 @@ class Product(Op):
         else:
             op = self.fused(operands)
 
-        x_runs = [axes.only(plan.groups, letters["x"]), plan.rows, plan.depth]
+        # Leading axes stay apart: to reshape an array, XLA may compute or copy it a second time.
+        x_runs = [*axes.only(plan.groups, letters["x"]), *plan.rows, plan.depth]
         flat = {"x": axes.merge(operands["x"], letters["x"], x_runs, sizes)}
         for name in op.present(op.ADDENDS):
             flat[name] = axes.merge(operands[name], letters[name], [plan.columns], sizes)
@@ -153,7 +154,7 @@ class Product(Op):
 
     def flat_weights(self, operands: Operands, plan: Plan, sizes: axes.Sizes) -> dict[str, Array]:
         matrix = [plan.columns, plan.depth] if plan.transposed else [plan.depth, plan.columns]
-        return {"w": axes.merge(operands["w"], self.letters["w"], [plan.stack, *matrix], sizes)}
+        return {"w": axes.merge(operands["w"], self.letters["w"], [*plan.stack, *matrix], sizes)}
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
         return ffi.call(

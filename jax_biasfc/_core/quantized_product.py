@@ -60,11 +60,7 @@ class QuantizedProduct(Product):
         return 2
 
     def flat_weights(self, operands: Operands, plan: Plan, sizes: axes.Sizes) -> dict[str, Array]:
-        stack = axes.count(plan.stack, sizes)
-        return {
-            name: operands[name].reshape(stack, *operands[name].shape[-3:])
-            for name in self.present(self.WEIGHTS)
-        }
+        return {name: operands[name] for name in self.present(self.WEIGHTS)}
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
         # The sums are float32 in any case, so the kernels read no float64.

@@ -69,7 +69,7 @@ BFC_INLINE U32 NibbleTotals(U32 sums) {
 }
 BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   sums += NibbleTotals(PairProducts(x.second, w ^ x.first));
-  asm("" : "+x"(sums));
+  asm("" : "+x"(sums));  // As in NibbleMadd.
   return sums;
 }
 
