@@ -8,9 +8,13 @@
 #include <immintrin.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
 
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_fmadd_pd simde_mm512_fmadd_pd
+#define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(simde__m512i(a), simde__m512i(b))
+#define _mm512_maddubs_epi16(a, b) simde_mm512_maddubs_epi16(simde__m512i(a), simde__m512i(b))
 // The hardware's sums wrap around. SIMDe's are signed and must not, so they start from zero.
 #define _mm512_dpbusd_epi32(sums, a, b) \
   (U32(sums) + U32(simde_mm512_dpbusd_epi32(simde__m512i{}, simde__m512i(a), simde__m512i(b))))

@@ -26,7 +26,8 @@ _BACKENDS = {"cpu": ("jax_biasfc._cpu", "cpu"), "cuda": ("jax_biasfc._cuda", "CU
 _ALLOWED_BY = {
     "portable": ("portable",),
     "avx2": ("portable", "avx2"),
-    "avx512": ("portable", "avx2", "avx512"),
+    "avx512bw": ("portable", "avx2", "avx512bw"),
+    "avx512": ("portable", "avx2", "avx512bw", "avx512"),
     "neon": ("portable", "neon"),
     "neon_dot": ("portable", "neon", "neon_dot"),
 }

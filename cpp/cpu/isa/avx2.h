@@ -9,8 +9,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-constexpr const char* kName = "avx2";
-
 // Twelve sums hide the latency of two FMA pipes, and leave four registers for operands.
 constexpr Tiles kFloatTiles = {{6, 2}, {6, 2}, {6, 2}, {2, 6}, {6, 2}};
 // Integer sums have no latency to hide, and weights in L1 cost no instruction of their own. So the
@@ -43,34 +41,11 @@ BFC_INLINE Halves HighHalves(U32 v) {
 }
 BFC_INLINE Halves ToF16(F32 v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
-// vpmaddubsw saturates unless its unsigned bytes are at most 128, so it gets the sizes of x, and
-// the weights take the signs. Negating -128 would overflow. Flipping its bits gives one less than
-// the negation, and what that leaves out is the excess.
-using IntX = TwoParts;
-
-BFC_INLINE U32 IntWeights(U32 bytes) { return bytes; }
-BFC_INLINE IntX ToIntX(U32 bytes) {
-  return {U32(Vector<int8_t>(bytes) < 0), U32(_mm256_abs_epi8(__m256i(bytes)))};
-}
-
-constexpr int kUnsignedOffset = 128;
-
 BFC_INLINE U32 PairProducts(U32 u, U32 s) {
   return U32(_mm256_maddubs_epi16(__m256i(u), __m256i(s)));
 }
-// Eight steps of 2 * 15 * 127 fit in int16.
-BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) {
-  sums = U32(U16(sums) + U16(PairProducts(u, s)));
-  asm("" : "+x"(sums));  // As a tree, the additions would need more registers than there are.
-  return sums;
-}
-BFC_INLINE U32 NibbleTotals(U32 sums) {
-  return U32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
-}
-BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
-  sums += NibbleTotals(PairProducts(x.second, w ^ x.first));
-  asm("" : "+x"(sums));  // As in NibbleMadd.
-  return sums;
-}
+BFC_INLINE U32 AddPairs(U32 v) { return U32(_mm256_madd_epi16(__m256i(v), _mm256_set1_epi16(1))); }
 
 }  // namespace bfc::cpu::BFC_ISA
+
+#include "cpu/isa/byte_pairs.h"

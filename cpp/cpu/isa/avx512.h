@@ -1,4 +1,5 @@
-// AVX-512 with VNNI: 32 registers of 64 bytes. vector_types.h explains the vocabulary.
+// AVX-512: 32 registers of 64 bytes. It is compiled with and without VNNI. vector_types.h explains
+// the vocabulary.
 
 #pragma once
 
@@ -13,11 +14,8 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-constexpr const char* kName = "avx512";
-
 // 24 sums leave eight registers for operands. Unpacking codes needs more of them.
 constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {8, 2}};
-constexpr Tiles kIntTiles = {{6, 4}, {4, 4}, {6, 4}, {4, 6}, {8, 2}};
 
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
@@ -41,6 +39,10 @@ BFC_INLINE Halves ToF16(F32 v) {
   return Halves(_mm512_maskz_cvtps_ph(kAllLanes, v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#if defined(BFC_VNNI)
+
+constexpr Tiles kIntTiles = {{6, 4}, {4, 4}, {6, 4}, {4, 6}, {8, 2}};
+
 // vpdpbusd multiplies unsigned bytes by signed ones. Flipping the top bit adds 128.
 using IntX = U32;
 
@@ -55,4 +57,19 @@ constexpr int kUnsignedOffset = 128;
 BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) { return IntMadd(u, s, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
 
+#else
+
+constexpr Tiles kIntTiles = {{4, 4}, {4, 4}, {5, 4}, {4, 4}, {4, 4}};
+
+BFC_INLINE U32 PairProducts(U32 u, U32 s) {
+  return U32(_mm512_maddubs_epi16(__m512i(u), __m512i(s)));
+}
+BFC_INLINE U32 AddPairs(U32 v) { return U32(_mm512_madd_epi16(__m512i(v), __m512i(I16{} + 1))); }
+
+#endif
+
 }  // namespace bfc::cpu::BFC_ISA
+
+#if !defined(BFC_VNNI)
+#include "cpu/isa/byte_pairs.h"
+#endif

@@ -10,12 +10,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-#if defined(__ARM_FEATURE_DOTPROD)
-constexpr const char* kName = "neon_dot";
-#else
-constexpr const char* kName = "neon";
-#endif
-
 // Four vectors span a panel, or a cache line of float32. 24 sums leave eight registers over.
 constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {4, 4}};
 constexpr Tiles kIntTiles = {{6, 4}, {4, 4}, {4, 4}, {4, 6}, {4, 4}};

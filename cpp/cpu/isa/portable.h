@@ -8,8 +8,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-constexpr const char* kName = "portable";
-
 // Sized for 16 registers and no fused multiply-add.
 constexpr Tiles kFloatTiles = {{4, 2}, {4, 2}, {3, 3}, {2, 4}, {2, 4}};
 constexpr Tiles kIntTiles = {{2, 4}, {1, 4}, {3, 2}, {2, 3}, {2, 4}};

@@ -3,7 +3,6 @@
 //
 // Such a header defines `BFC_VECTOR_BYTES`, includes this, and then provides:
 //
-//   kName                  its name in JAX_BIASFC_ISA
 //   kFloatTiles, kIntTiles the largest register tile of each kernel
 //   Madd(a, b, c)          a * b + c on F32 and F64
 //   Widen(p)               an F32 from BF16, F16 or int8_t elements
@@ -87,5 +86,16 @@ template <class V>
 BFC_INLINE void StoreBits(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
+
+// Stops the compiler from reloading a value for each use, which would make loads the bottleneck.
+template <class V>
+BFC_INLINE V InRegister(V v) {
+#if defined(__x86_64__) && !defined(BFC_EMULATE_AVX512)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+// Only the second part has to be in a register on x86, which leaves more of them for sums.
+BFC_INLINE TwoParts InRegister(TwoParts v) { return {v.first, InRegister(v.second)}; }
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -6,13 +6,19 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-ProductKernel ChooseDense(const DenseProduct&, int64_t rows);
 ProductKernel ChooseInt8(const Int8Product&, int64_t rows);
 ProductKernel ChooseQuantized(const QuantizedProduct&, int64_t rows);
-void TinyProducts(const DenseProduct&, int64_t begin, int64_t end);
-void MapChannels(const Channelwise&, int64_t begin, int64_t end);
-void SumChannels(const ChannelSum&, const Patch&, void* sums);
 
 extern const Kernels kKernels;
 
 }  // namespace bfc::cpu::BFC_ISA
+
+// The same namespace, unless this set only adds integer instructions to another.
+namespace bfc::cpu::BFC_FLOAT_ISA {
+
+ProductKernel ChooseDense(const DenseProduct&, int64_t rows);
+void TinyProducts(const DenseProduct&, int64_t begin, int64_t end);
+void MapChannels(const Channelwise&, int64_t begin, int64_t end);
+void SumChannels(const ChannelSum&, const Patch&, void* sums);
+
+}  // namespace bfc::cpu::BFC_FLOAT_ISA

@@ -35,17 +35,6 @@ BFC_INLINE Vector<T> Splat(T value) {
   return value - Vector<T>{};  // Unlike adding zero, this keeps -0.0, so the compiler drops it.
 }
 
-// Stops the compiler from reloading a value for each use, which would make loads the bottleneck.
-template <class V>
-BFC_INLINE V InRegister(V v) {
-#if defined(__x86_64__) && !defined(BFC_EMULATE_AVX512)
-  asm("" : "+v"(v));
-#endif
-  return v;
-}
-// Only the second part has to be in a register on x86, which leaves more of them for sums.
-BFC_INLINE TwoParts InRegister(TwoParts v) { return {v.first, InRegister(v.second)}; }
-
 // For values below 2^22: a float this large has no bits for a fraction.
 BFC_INLINE F32 RoundToEven(F32 v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
 

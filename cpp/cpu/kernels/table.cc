@@ -1,9 +1,10 @@
-#include BFC_ISA_HEADER
 #include "cpu/kernels/entries.h"
 
 namespace bfc::cpu::BFC_ISA {
 
-const Kernels kKernels = {kName,        ChooseDense, ChooseInt8, ChooseQuantized,
+using namespace BFC_FLOAT_ISA;
+
+const Kernels kKernels = {BFC_ISA_NAME, ChooseDense, ChooseInt8, ChooseQuantized,
                           TinyProducts, MapChannels, SumChannels};
 
 }  // namespace bfc::cpu::BFC_ISA
