@@ -14,8 +14,10 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// 24 sums leave eight registers for operands. Unpacking codes needs more of them.
-constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {8, 2}};
+// 24 sums leave eight registers for operands. A multiplication can broadcast x by itself, so a tall
+// tile of one vector unpacks the fewest codes at no other cost.
+constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {16, 1}, {4, 2}, 48, 64};
+constexpr int kDotStreams = 4;
 
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
@@ -38,10 +40,27 @@ BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Ha
 BFC_INLINE Halves ToF16(F32 v) {
   return Halves(_mm512_maskz_cvtps_ph(kAllLanes, v, _MM_FROUND_TO_NEAREST_INT));
 }
+BFC_INLINE U32 SplatQuarter(const void* p) {
+  return U32(_mm512_maskz_broadcast_i32x4(kAllLanes, LoadBits<__m128i>(p)));
+}
+
+// The permutation looks at the low four bits alone.
+template <>
+BFC_INLINE F32 Code<4>(U32 words, int i) {
+  constexpr F32 kValues = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(words >> CodeShift<4>(i)), kValues);
+}
+// One instruction masks a byte, adds 128 and puts it under an exponent that makes its lowest bit 1.
+template <>
+BFC_INLINE F32 Code<8>(U32 words, int i) {
+  if (i == 3) return __builtin_convertvector(I32(words) >> 24, F32);
+  if (i == 1) return F32((words & 0xff00) ^ 0x47008000) - (0x1p15f + 128);
+  return F32((words >> 8 * i & 0xff) ^ 0x4b000080) - (0x1p23f + 128);
+}
 
 #if defined(BFC_VNNI)
 
-constexpr Tiles kIntTiles = {{6, 4}, {4, 4}, {6, 4}, {4, 6}, {8, 2}};
+constexpr Tiles kIntTiles = {{6, 4}, {3, 4}, {6, 4}, {4, 6}, {8, 2}, {4, 2}, 24, 64};
 
 // vpdpbusd multiplies unsigned bytes by signed ones. Flipping the top bit adds 128.
 using IntX = U32;
@@ -59,7 +78,7 @@ BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
 
 #else
 
-constexpr Tiles kIntTiles = {{4, 4}, {4, 4}, {5, 4}, {4, 4}, {4, 4}};
+constexpr Tiles kIntTiles = {{4, 4}, {3, 4}, {6, 4}, {4, 4}, {4, 2}, {4, 2}, 48, 64};
 
 BFC_INLINE U32 PairProducts(U32 u, U32 s) {
   return U32(_mm512_maddubs_epi16(__m512i(u), __m512i(s)));

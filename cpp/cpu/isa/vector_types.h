@@ -3,11 +3,12 @@
 //
 // Such a header defines `BFC_VECTOR_BYTES`, includes this, and then provides:
 //
-//   kFloatTiles, kIntTiles the largest register tile of each kernel
-//   Madd(a, b, c)          a * b + c on F32 and F64
-//   Widen(p)               an F32 from BF16, F16 or int8_t elements
-//   HighHalves(v)          the top 16 bits of each lane of a U32
+//   kFloatTiles, kIntTiles the largest register tile of each kernel, and where kernels hand over
+//   kDotStreams            the most runs of weights to read side by side. Eight need no
+//   prefetching. Madd(a, b, c)          a * b + c on F32 and F64 Widen(p)               an F32 from
+//   BF16, F16 or int8_t elements HighHalves(v)          the top 16 bits of each lane of a U32
 //   ToF16(v)               F32 rounded to the bits of float16
+//   SplatQuarter(p)        with 64-byte vectors only: a U32 of four copies of 16 bytes
 //
 // For exact int8, a 32-bit lane holds four consecutive bytes along the depth.
 //
@@ -73,6 +74,9 @@ struct Tiles {
   Tile dot;    // rows of x, and columns
   Tile lane;   // vectors of rows of x, and columns
   Tile panel;  // rows of x, and vectors of columns
+  Tile flat;   // the same kernel with very few rows, which need more vectors to keep it busy
+  // With more rows of x than these, packing the weights pays.
+  int most_band_rows, most_lane_rows;
 };
 
 template <class V>
@@ -85,6 +89,19 @@ BFC_INLINE V LoadBits(const void* from) {
 template <class V>
 BFC_INLINE void StoreBits(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
+}
+
+// Where code `i` starts in a word of quantized weights; see docs/formats.md.
+template <int kBits>
+constexpr int CodeShift(int i) {
+  return kBits == 8 ? 8 * i : 8 * (i % 4) + 4 * (i / 4);
+}
+
+// Code `i` of each word. A set that has a quicker way specializes this.
+template <int kBits>
+BFC_INLINE F32 Code(U32 words, int i) {
+  const I32 on_top = I32(words << (32 - kBits - CodeShift<kBits>(i)));
+  return __builtin_convertvector(on_top >> (32 - kBits), F32);
 }
 
 // Stops the compiler from reloading a value for each use, which would make loads the bottleneck.

@@ -10,17 +10,17 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// With more rows than these, packing the weights pays. In a small layer it pays sooner, because the
-// band and lane kernels rearrange x and the sums instead. So it does for integers, which multiply
-// fastest when packed.
+// In a small layer, packing the weights pays sooner, because the band and lane kernels rearrange x
+// and the sums instead.
 template <class Kind>
 int64_t MaxBandRows(const Product& p) {
   if (p.columns <= 64 || p.depth < 24) return 0;
-  return Min(p.columns / 16 + 4, 24) / (Kind::kDepth == 1 ? 1 : 2);
+  return Min((p.columns / 16 + 4) / Min(Kind::kDepth, 2), Kind::kTiles.most_band_rows);
 }
 template <class Kind>
 int64_t MaxLaneRows(const Product& p) {
-  return Clamp(Min(p.depth, p.columns) / 4, 32, Kind::kDepth == 1 ? 128 : 64);
+  const int64_t most = Clamp(Min(p.depth, p.columns) / 4, 32, Kind::kTiles.most_lane_rows);
+  return Lanes<Kind>::kCell == 1 ? most : Min(most, p.depth / 12 + 4);  // Cells must be summed too.
 }
 
 template <class Kind, class Element, auto kFinish>
@@ -54,11 +54,13 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
     } else if (p.transpose_w && p.rows <= MaxLaneRows<Kind>(p)) {
       kernel.column_step = Lanes<Kind>::kWidth * kLanes<Word>;
       kernel.reach = Reach::kAny;
+      // Every few columns read all of x, so it has to stay in L2.
+      if (kLargeL2) kernel.short_depth = (512 << 10) / (rows * Lanes<Kind>::kValueBytes);
       kernel.prepare = Lanes<Kind>::Prepare;
       kernel.accumulate = Lanes<Kind>::template Accumulate<Element>;
       if (Mixed<Kind>::Suits(rows)) {
         kernel.prepare = Mixed<Kind>::Prepare;
-        WithConstant<Mixed<Kind>::kMaxDots>(rows % kLanes<Word>, [&](auto count) {
+        WithConstant<Mixed<Kind>::kMaxDots>(rows % kLaneRows<Kind>, [&](auto count) {
           kernel.accumulate = Mixed<Kind>::template Accumulate<Element, count>;
         });
       }

@@ -7,11 +7,11 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// How many rows of weights a tile reads side by side. Memory is fastest with about eight streams.
+// How many rows of weights a tile reads side by side.
 template <class Kind>
 constexpr int DotWidth(int rows) {
   const int fit = Kind::kTiles.dot.rows * Kind::kTiles.dot.width / rows;
-  return fit >= 8 ? 8 : fit >= 4 ? 4 : fit;
+  return fit >= kDotStreams ? kDotStreams : fit >= 4 ? 4 : fit;
 }
 
 // The block's columns are cut into kWidth runs, and a tile takes one column from each. That makes

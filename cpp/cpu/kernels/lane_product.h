@@ -8,12 +8,15 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// The rows of x are taken a tile at a time, each laid out as [word][vector].
+// A vector holds a cell of each of kRows rows: one word, or in a wide vector a few along the depth.
+// The rows of x are taken a tile at a time, each laid out as [cell][vector].
 template <class Kind>
 struct Lanes {
   using Word = typename Kind::Word;
   using V = typename Kind::V;
   static constexpr int kCount = kLanes<Word>, kWidth = Kind::kTiles.lane.width;
+  static constexpr int kRows = kLaneRows<Kind>, kCell = kCount / kRows;
+  static constexpr int kValueBytes = kParts<Kind> * sizeof(typename Kind::Value);  // of prepared x
   static constexpr int kTileVectors = Kind::kTiles.lane.rows;
   static constexpr int kRun = kDepthRun<Kind>;
   // A last tile of one vector would wait on its loads. Floats instead take one more vector in the
@@ -27,8 +30,8 @@ struct Lanes {
   // Calls `visit(row, vectors)` for each tile.
   template <class Visit>
   static BFC_INLINE void ForTiles(const Block& block, Visit visit) {
-    for (int64_t row = 0, vectors; row < block.rows; row += vectors * kCount) {
-      const int64_t left = CeilDiv(block.rows - row, kCount);
+    for (int64_t row = 0, vectors; row < block.rows; row += vectors * kRows) {
+      const int64_t left = CeilDiv(block.rows - row, kRows);
       visit(row, vectors = left <= kMaxVectors ? left : kTileVectors);
     }
   }
@@ -37,30 +40,46 @@ struct Lanes {
   static void Prepare(const Product& p, const Block& block, void* x) {
     constexpr int kWords = 8 * kCount, kDepth = kWords * Kind::kDepth;
     ForTiles(block, [&](int64_t tile, int64_t vectors) {
-      for (int64_t row = tile; row < tile + vectors * kCount; row += kCount) {
-        const int64_t rows = Min(kCount, block.rows - row),
-                      offset = XOffset(p, block) + row * p.depth;
-        Word* to = static_cast<Word*>(x) + tile * Words(block) + (row - tile);
+      for (int64_t row = tile; row < tile + vectors * kRows; row += kRows) {
+        const int64_t rows = Min(kRows, block.rows - row);
+        const int64_t offset = XOffset(p, block) + row * p.depth;
+        Word* to = static_cast<Word*>(x) + tile * Words(block) + (row - tile) * kCell;
         for (int64_t k = 0; k < block.depth; k += kDepth) {
           const int64_t depth = Min(kDepth, block.depth - k);
-          alignas(kCacheLine) Word part[kCount][kWords];
-          if (rows < kCount || depth < kDepth) __builtin_memset(part, 0, sizeof part);
+          alignas(kCacheLine) Word part[kRows][kWords];
+          if (rows < kRows || depth < kDepth) __builtin_memset(part, 0, sizeof part);
           for (int r = 0; r < rows; ++r) {
             Kind::Prepare(p.x, offset + r * p.depth + k, depth, part[r]);
           }
           for (int word = 0; word * Kind::kDepth < depth; word += kCount) {
-            V square[kCount];
-            BFC_UNROLL for (int i = 0; i < kCount; ++i) square[i] = Load<Word>(part[i] + word);
+            V square[kRows];
+            BFC_UNROLL for (int i = 0; i < kRows; ++i) square[i] = Load<Word>(part[i] + word);
             Transpose(square);
-            BFC_UNROLL for (int i = 0; i < kCount; ++i, to += vectors * kCount) {
+            BFC_UNROLL for (int i = 0; i < kRows; ++i, to += vectors * kCount) {
               Store(to, square[i]);
             }
           }
         }
       }
     });
-    SplitX<Kind>(static_cast<Word*>(x), RoundUp(block.rows, kCount) * Words(block),
+    SplitX<Kind>(static_cast<Word*>(x), RoundUp(block.rows, kRows) * Words(block),
                  Plane<Kind>(block));
+  }
+
+  template <class T>
+  static BFC_INLINE V SplatCell(const T* p) {
+    if constexpr (kCell == 1) {
+      return Splat(LoadBits<Word>(p));
+    } else {
+      return V(SplatQuarter(p));
+    }
+  }
+
+  // Leaves the sum of each cell in its first lane.
+  template <int kHalf = kCell / 2>
+  static BFC_INLINE V SumCells(V v) {
+    if constexpr (kHalf > 0) return SumCells<kHalf / 2>(v + Shuffle<Runs<kHalf, 1>>(v, v));
+    return v;
   }
 
   // Adds one tile of rows times some columns to `totals`. The depth is one or more whole vectors.
@@ -73,7 +92,7 @@ struct Lanes {
     V tile[kVectors][kColumns];
     Fill(tile, [&](int v, int c) { return totals[c][v]; });
     const auto multiply = [&](auto weights) __attribute__((always_inline)) {
-      BFC_UNROLL for (int i = 0; i < kCount; ++i, x += kVectors * kCount) {
+      BFC_UNROLL for (int i = 0; i < kCount; i += kCell, x += kVectors * kCount) {
         MultiplyTile<Kind>([&](int v) { return InRegister(LoadX<Kind>(x + v * kCount, plane)); },
                            [&](int c) { return weights(c, i); }, tile);
       }
@@ -81,7 +100,8 @@ struct Lanes {
     if constexpr (std::is_same_v<typename Kind::Value, Element>) {
       for (int64_t k = 0; k < depth; k += kRun) {
         PrefetchStreams(w, k, kRun);
-        multiply([&](int c, int i) { return Kind::SplatWeights(w[c] + k + i * Kind::kDepth); });
+        multiply(
+            [&](int c, int i) { return Kind::AsWeights(SplatCell(w[c] + k + i * Kind::kDepth)); });
       }
     } else {
       // Weights are widened into `words`, a vector ahead of their use, and broadcast from there.
@@ -95,7 +115,7 @@ struct Lanes {
       for (int64_t k = 0; k < depth; k += kRun) {
         PrefetchStreams(w, k, kRun);
         if (k + kRun < depth) widen(k + kRun);
-        multiply([&](int c, int i) { return Splat(words[k / kRun & 1][c][i]); });
+        multiply([&](int c, int i) { return SplatCell(words[k / kRun & 1][c] + i); });
       }
     }
     BFC_UNROLL for (int c = 0; c < kColumns; ++c) {
@@ -119,8 +139,8 @@ struct Lanes {
         V totals[kWidth][kMaxVectors];
         Clear(totals);
         const auto multiply = [&](auto* from, int64_t k, int64_t depth) {
-          const Word* part = static_cast<const Word*>(x) + row * Words(block) +
-                             k / Kind::kDepth * vectors * kCount;
+          const Word* part =
+              static_cast<const Word*>(x) + row * Words(block) + k / Kind::kDepth * vectors * kRows;
           WithConstant<kMaxVectors>(vectors, [&](auto count) {
             constexpr int kColumns = decltype(count)::value > kTileVectors ? kWidth / 2 : kWidth;
             for (int c = 0; c < kWidth; c += kColumns) {
@@ -134,11 +154,14 @@ struct Lanes {
           padded[c].Read(w[c] + whole, rest, WeightsEnd<Element>(p));
         }
         if (rest) multiply(ends, whole, kRun);
+        for (int v = 0; kCell > 1 && v < vectors; ++v) {
+          BFC_UNROLL for (int c = 0; c < kWidth; ++c) totals[c][v] = SumCells(totals[c][v]);
+        }
         // Columns beyond the last repeat it, into the padding of the sums.
-        for (int64_t r = 0, rows = Min(vectors * kCount, block.rows - row); r < rows; ++r) {
+        for (int64_t r = 0, rows = Min(vectors * kRows, block.rows - row); r < rows; ++r) {
           Word* to = RowsOf<Word>(sums)[row + r] + first;
           BFC_UNROLL for (int c = 0; c < kWidth; ++c) {
-            to[c * run] += LoadBits<Word>(reinterpret_cast<const Word*>(totals[c]) + r);
+            to[c * run] += LoadBits<Word>(reinterpret_cast<const Word*>(totals[c]) + r * kCell);
           }
         }
       });

@@ -12,10 +12,10 @@ namespace bfc::cpu::BFC_ISA {
 template <class Kind>
 struct Mixed {
   using Word = typename Kind::Word;
-  static constexpr int kCount = kLanes<Word>, kMaxDots = Max(kCount * 3 / 8, 1);
+  static constexpr int kCount = kLaneRows<Kind>, kMaxDots = Max(kCount * 3 / 8, 1);
 
   static BFC_INLINE bool Suits(int64_t rows) {
-    return rows > kCount && rows % kCount != 0 && rows % kCount <= kMaxDots;
+    return rows > kLanes<Word> && rows % kCount != 0 && rows % kCount <= kMaxDots;
   }
 
   struct Parts {
@@ -36,7 +36,7 @@ struct Mixed {
 
   template <class Element, int kDots>
   static void Accumulate(const Product& p, const Block& block, const void* x, Sums sums) {
-    constexpr int kColumns = 4 * Lanes<Kind>::kWidth * kCount;
+    constexpr int kColumns = 4 * Lanes<Kind>::kWidth * kLanes<Word>;
     auto [lanes, dots, offset] = Cut(block);
     for (int64_t first = 0; first < block.columns; first += kColumns) {
       lanes.column = dots.column = block.column + first;

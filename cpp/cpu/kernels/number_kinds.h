@@ -27,7 +27,7 @@ struct FloatKind {
   static BFC_INLINE V AlongDepth(const Element* p) {
     return Load<T>(p);
   }
-  static BFC_INLINE V SplatWeights(const T* p) { return Splat(*p); }
+  static BFC_INLINE V AsWeights(V words) { return words; }
   template <bool kInOrder, class Element>
   static BFC_INLINE void AcrossRows(const Element* p, int64_t, V* to) {
     *to = Load<T>(p);
@@ -49,7 +49,7 @@ struct IntKind {
   }
   static BFC_INLINE V MultiplyAdd(V w, X x, V sums) { return IntMadd(w, x, sums); }
   static BFC_INLINE V AlongDepth(const int8_t* p) { return IntWeights(LoadBits<V>(p)); }
-  static BFC_INLINE V SplatWeights(const int8_t* p) { return IntWeights(Splat(LoadBits<Word>(p))); }
+  static BFC_INLINE V AsWeights(V words) { return IntWeights(words); }
   template <bool kInOrder>
   static BFC_INLINE void AcrossRows(const int8_t* p, int64_t stride, V* to) {
     V rows[kDepth];
@@ -186,10 +186,14 @@ BFC_INLINE int64_t PreparedStride(const Block& block) {
   return RoundUp(block.depth, kDepthStep) / Kind::kDepth + 16;
 }
 
+// How many rows of x the lane kernel puts in a vector. With 16, few products would fill one.
+template <class Kind>
+constexpr int kLaneRows = kVectorBytes > 32 ? 4 : kLanes<typename Kind::Word>;
+
 // Any kernel's layout of x fits in this many words.
 template <class Kind>
 BFC_INLINE int64_t Plane(const Block& block) {
-  return RoundUp(block.rows, kLanes<typename Kind::Word>) * PreparedStride<Kind>(block);
+  return RoundUp(block.rows, kLaneRows<Kind>) * PreparedStride<Kind>(block);
 }
 
 template <class Kind>

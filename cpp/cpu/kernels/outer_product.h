@@ -8,7 +8,7 @@
 namespace bfc::cpu::BFC_ISA {
 
 // A strip is the columns of one register tile, widened and laid end to end. A few strips, of
-// kPackedSteps steps in all, stay in L1 while every row of x passes by.
+// kPackedSteps steps in all, stay in L1, or a large L2, while every row of x passes by.
 template <class Kind>
 constexpr int kStripWidth = Kind::kTiles.outer.width;
 template <class Kind>
@@ -16,8 +16,7 @@ constexpr int kStripColumns = kStripWidth<Kind> * kLanes<typename Kind::Word>;
 template <class Kind>
 using Step = typename Kind::V[kStripWidth<Kind>];
 template <class Kind>
-constexpr int kPackedSteps =
-    Min(256, (kVectorBytes > 32 ? 32 << 10 : 16 << 10) / sizeof(Step<Kind>));
+constexpr int kPackedSteps = Min(256, (kLargeL2 ? 64 << 10 : 16 << 10) / sizeof(Step<Kind>));
 
 // sums += x . strip, for the first `columns` or more. A very wide tile is halved to fit them.
 template <class Kind, int kRows, int kWidth = kStripWidth<Kind>, class Word = typename Kind::Word>
@@ -57,10 +56,10 @@ struct Upcoming {
     for (; pieces > 0 && at.runs > 0; --pieces) {
       const uintptr_t last = at.address + bytes - 1, first = at.address + at.offset;
       BFC_UNROLL for (int i = 0; i < kPiece; i += kCacheLine) {
-        if (i < bytes) Prefetch(first + i);
+        if (i < bytes) Prefetch<kLargeL2>(first + i);
       }
       if ((at.offset += kPiece) >= bytes) {
-        Prefetch(last);  // A run that starts within a line ends in one more.
+        Prefetch<kLargeL2>(last);  // A run that starts within a line ends in one more.
         at.offset = 0, --at.runs, at.address += stride;
       }
     }

@@ -54,7 +54,7 @@ struct FloatActivations {
       BFC_UNROLL for (int i = 0; i < kCodes; ++i) {
         const auto value = [&](int r) { return Splat(x[r].values[word * kCodes + i]); };
         const auto code = [&](int v) {
-          const F32 stored = __builtin_convertvector(Code<kBits>(w.Words(v, word), i), F32);
+          const F32 stored = Code<kBits>(w.Words(v, word), i);
           return kZeroPoints ? stored - w.zeros[v] : stored;
         };
         MultiplyTile<FloatKind<float>>(value, code, tile);
@@ -85,8 +85,8 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
   using Codes = typename Method::Codes;
   using Vectors = PanelVector<Codes::kBits>;
   constexpr int kWidth = Codes::kWidth, kPerPanel = Codes::kPerPanel, kPanels = Codes::kPanels;
-  // The hardware keeps up by itself once a tile reads enough lines at a time.
-  constexpr bool kPrefetch = kPanels * Vectors::kBlockBytes <= 8 * kCacheLine;
+  // Where the hardware prefetches well, it keeps up once a tile reads enough lines at a time.
+  constexpr bool kPrefetch = kDotStreams < 8 || kPanels * Vectors::kBlockBytes <= 8 * kCacheLine;
   const auto& p = static_cast<const QuantizedProduct&>(product);
   const float* const scale = p.scale;
   const int8_t* const zero_point = p.zero_point;

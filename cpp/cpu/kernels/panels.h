@@ -8,13 +8,6 @@ namespace bfc::cpu::BFC_ISA {
 
 constexpr int kFloatLanes = kLanes<float>;
 
-// Code `i` of each word, as a signed integer.
-template <int kBits>
-BFC_INLINE I32 Code(U32 words, int i) {
-  const int shift = kBits == 8 ? 8 * i : 8 * (i % 4) + 4 * (i / 4);
-  return I32(words << (32 - kBits - shift)) >> (32 - kBits);
-}
-
 // One vector of columns of a quantized matrix, walked down K a block at a time.
 template <int kBits>
 struct PanelVector {
@@ -50,7 +43,7 @@ struct PanelVector {
       for (int word = 0; word < kWords; ++word) {
         const U32 words = Words(block, word);
         BFC_UNROLL for (int i = 0; i < kCodes; ++i) {
-          const F32 code = __builtin_convertvector(Code<kBits>(words, i), F32);
+          const F32 code = Code<kBits>(words, i);
           put(word * kCodes + i, (subtract ? code - zero : code) * scale);
         }
       }

@@ -14,8 +14,6 @@ using Float = FloatKind<float>;
 constexpr int kMaxPanelRows = kFloatTiles.panel.rows * 3 / 2;
 // Likewise for unpacking 4-bit codes into L1.
 constexpr int kMaxNibbleRows = 5;
-// Enough vectors for one or two rows to keep the multipliers busy.
-constexpr Tile kFlatTile = {2, 4};
 
 // The lines that hold `count` k from `k` on, in `panels` panels from column `n` on.
 template <int kBits>
@@ -114,7 +112,7 @@ void UsePanels(ProductKernel& kernel) {
 
 template <int kBits, bool kZeroPoints>
 void UseFloats(ProductKernel& kernel, int64_t rows) {
-  constexpr Tile kTile = kFloatTiles.panel;
+  constexpr Tile kTile = kFloatTiles.panel, kFlatTile = kFloatTiles.flat;
   if (rows > kMaxPanelRows) return UsePacked<ForwardWeights<kBits>>(kernel);
   if (rows > kFlatTile.rows) {
     return UsePanels<FloatActivations<kBits, kTile.width, kZeroPoints>, kTile.rows>(kernel);
@@ -135,6 +133,7 @@ void UseIntegers(ProductKernel& kernel, int64_t columns) {
 }
 
 void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
+  constexpr Tile kFlatTile = kIntTiles.flat;
   if (p.bits == 4) {
     if (rows > kMaxNibbleRows) return UseIntegers<UnpackedNibbles>(kernel, p.columns);
     return UsePanels<NibbleCodes<kFlatTile.width>, kFlatTile.rows>(kernel);

@@ -20,6 +20,8 @@
 namespace bfc::cpu::BFC_ISA {
 
 constexpr int kCacheLine = 64;
+// Most CPUs with AVX-512 have 1 MB or more of L2, which is far quicker than their L3.
+constexpr bool kLargeL2 = kVectorBytes > 32;
 
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
@@ -39,8 +41,9 @@ BFC_INLINE Vector<T> Splat(T value) {
 BFC_INLINE F32 RoundToEven(F32 v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
 
 // Takes an integer, because the address may lie beyond the array.
+template <bool kToL2 = false>
 BFC_INLINE void Prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kToL2 ? 2 : 3);
 }
 BFC_INLINE uintptr_t Address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
 
@@ -195,10 +198,11 @@ BFC_INLINE void InterleaveBytes(U32 (&v)[4]) {
   v[2] = U32(Shuffle<Zip<0, 8>>(c, d)), v[3] = U32(Shuffle<Zip<1, 8>>(c, d));
 }
 
-// Transposes a square of vectors.
+// Transposes a square of vectors. If they have more lanes than that, runs of lanes move as one.
 template <int kRun = 1, class V, int kCount>
 BFC_INLINE void Transpose(V (&v)[kCount]) {
-  if constexpr (kRun == 1 && sizeof v[0][0] == 4) {
+  constexpr int kCell = sizeof(V) / sizeof v[0][0] / kCount;
+  if constexpr (kRun == 1 && sizeof(V) / kCount == 4) {
     // x86 has no one instruction for runs of one lane, but two rounds of zips transpose 4 x 4.
     BFC_UNROLL for (int i = 0; i < kCount; i += 4) {
       const V a = Shuffle<Zip<0>>(v[i], v[i + 2]), b = Shuffle<Zip<0>>(v[i + 1], v[i + 3]);
@@ -211,7 +215,8 @@ BFC_INLINE void Transpose(V (&v)[kCount]) {
     BFC_UNROLL for (int i = 0; i < kCount; ++i) {
       if (i & kRun) continue;
       const V a = v[i], b = v[i + kRun];
-      v[i] = Shuffle<Runs<kRun, 0>>(a, b), v[i + kRun] = Shuffle<Runs<kRun, 1>>(a, b);
+      v[i] = Shuffle<Runs<kRun * kCell, 0>>(a, b);
+      v[i + kRun] = Shuffle<Runs<kRun * kCell, 1>>(a, b);
     }
     Transpose<2 * kRun>(v);
   }
