@@ -14,7 +14,7 @@ constexpr Tiles kFloatTiles = {{6, 2}, {6, 2}, {6, 2}, {2, 6}, {6, 2}, {2, 4}, 2
 // Integer sums have no latency to hide, and weights in L1 cost no instruction of their own. So the
 // best tile has one row of x, and spends two broadcasts on eight vectors.
 constexpr Tiles kIntTiles = {{1, 8}, {2, 4}, {5, 2}, {2, 4}, {1, 8}, {2, 4}, 12, 64};
-constexpr int kDotStreams = 8;
+constexpr int kMemoryStreams = 8;
 
 // The additions are written in assembly to keep each sum in one register. Given intrinsics, GCC
 // moves sums about, and with all 16 registers in use it then spills them.

@@ -17,7 +17,7 @@ namespace bfc::cpu::BFC_ISA {
 // 24 sums leave eight registers for operands. A multiplication can broadcast x by itself, so a tall
 // tile of one vector unpacks the fewest codes at no other cost.
 constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {16, 1}, {4, 2}, 48, 64};
-constexpr int kDotStreams = 4;
+constexpr int kMemoryStreams = 4;
 
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }

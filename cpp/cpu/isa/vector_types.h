@@ -4,9 +4,10 @@
 // Such a header defines `BFC_VECTOR_BYTES`, includes this, and then provides:
 //
 //   kFloatTiles, kIntTiles the largest register tile of each kernel, and where kernels hand over
-//   kDotStreams            the most runs of weights to read side by side. Eight need no
-//   prefetching. Madd(a, b, c)          a * b + c on F32 and F64 Widen(p)               an F32 from
-//   BF16, F16 or int8_t elements HighHalves(v)          the top 16 bits of each lane of a U32
+//   kMemoryStreams         how many runs of memory a core reads fastest side by side
+//   Madd(a, b, c)          a * b + c on F32 and F64
+//   Widen(p)               an F32 from BF16, F16 or int8_t elements
+//   HighHalves(v)          the top 16 bits of each lane of a U32
 //   ToF16(v)               F32 rounded to the bits of float16
 //   SplatQuarter(p)        with 64-byte vectors only: a U32 of four copies of 16 bytes
 //

@@ -45,12 +45,14 @@ BFC_INLINE Vector<T> Activate(Vector<T> z, Activation activation) {
 }
 
 // out = activation(x + values), or with y, activation(values * x + y).
-// `values` is readable up to a whole vector. `out` may be `x`.
-template <class T, class In, class Out>
+// `values` is readable up to a whole vector. `out` may be `x`. kLong arrays go on in memory.
+template <bool kLong, class T, class In, class Out>
 void Apply(const In* x, const In* y, const T* values, Activation activation, int64_t count,
            Out* out) {
   const auto run = [=](auto with_y, Activation known) {
     ForVectors<T>(count, [=](int64_t i, auto lanes) {
+      if (kLong) KeepAhead(x + i), KeepAhead(out + i);
+      if (kLong && with_y) KeepAhead(y + i);
       const Vector<T> a = lanes.template Get<T>(x + i), b = Load<T>(values + i);
       const Vector<T> z = with_y ? Madd(b, a, lanes.template Get<T>(y + i)) : a + b;
       lanes.Put(out + i, Activate<T>(z, known));
@@ -67,7 +69,7 @@ void Apply(const In* x, const In* y, const T* values, Activation activation, int
 template <class T>
 void StoreResults(const Product& p, const T* sums, const T* bias, int64_t count, int64_t offset) {
   const auto to = [&](auto* out) {
-    Apply<T, T>(sums, nullptr, bias, p.activation, count, out + offset);
+    Apply<false, T, T>(sums, nullptr, bias, p.activation, count, out + offset);
   };
   if constexpr (std::is_same_v<T, float>) {
     if (p.out.type == Type::kBF16) return to(static_cast<BF16*>(p.out.data));

@@ -80,7 +80,8 @@ void Map(const Channelwise& p, int64_t begin, int64_t end) {
       if (i == begin || !repeats) {
         Spread(p, static_cast<const T*>(p.values) + group * p.channels, i, count, values);
       }
-      Apply(x + i, y ? y + i : y, values, p.activation, count, static_cast<Out*>(p.out.data) + i);
+      Apply<true>(x + i, y ? y + i : y, values, p.activation, count,
+                  static_cast<Out*>(p.out.data) + i);
     }
     begin = stop;
   }
@@ -99,12 +100,13 @@ void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
   if (!p.x.data) {
     // Rows far apart make several long streams, and share one pass over the totals. The last row
     // is left out if it is short.
-    constexpr int kStreams = 8;
+    constexpr int kStreams = kMemoryStreams;
     const bool ragged = patch.start + (patch.rows - 1) * patch.stride + patch.width > patch.end;
     const int64_t run = (patch.rows - ragged) / kStreams, apart = run * patch.stride;
     for (; row < run; ++row) {
       const G* g = static_cast<const G*>(p.g.data) + first + row * patch.stride;
       ForVectors<T>(patch.width, [&, g, apart](int64_t i, auto lanes) {
+        BFC_UNROLL for (int j = 0; j < kStreams; ++j) KeepAhead(g + j * apart + i, 1024);
         Vector<T> total = lanes.template Get<T>(g + i);
         BFC_UNROLL for (int j = 1; j < kStreams; ++j) {
           total += lanes.template Get<T>(g + j * apart + i);
@@ -128,6 +130,8 @@ void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
     const X* x = static_cast<const X*>(p.x.data) + at;
     X* dx = p.dx ? static_cast<X*>(p.dx) + at : nullptr;
     ForVectors<T>(count, [&, g, x, dx](int64_t i, auto lanes) {
+      KeepAhead(g + i), KeepAhead(x + i);
+      if (dx) KeepAhead(dx + i);
       const Vector<T> value = lanes.template Get<T>(g + i);
       Store(totals + i, Madd(value, lanes.template Get<T>(x + i), Load<T>(totals + i)));
       if (dx) lanes.Put(dx + i, value * Load<T>(scale + i));

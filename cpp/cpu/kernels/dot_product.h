@@ -11,7 +11,7 @@ namespace bfc::cpu::BFC_ISA {
 template <class Kind>
 constexpr int DotWidth(int rows) {
   const int fit = Kind::kTiles.dot.rows * Kind::kTiles.dot.width / rows;
-  return fit >= kDotStreams ? kDotStreams : fit >= 4 ? 4 : fit;
+  return fit >= kMemoryStreams ? kMemoryStreams : fit >= 4 ? 4 : fit;
 }
 
 // The block's columns are cut into kWidth runs, and a tile takes one column from each. That makes

@@ -85,8 +85,8 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
   using Codes = typename Method::Codes;
   using Vectors = PanelVector<Codes::kBits>;
   constexpr int kWidth = Codes::kWidth, kPerPanel = Codes::kPerPanel, kPanels = Codes::kPanels;
-  // Where the hardware prefetches well, it keeps up once a tile reads enough lines at a time.
-  constexpr bool kPrefetch = kDotStreams < 8 || kPanels * Vectors::kBlockBytes <= 8 * kCacheLine;
+  // A good prefetcher keeps up by itself once a tile reads enough lines at a time.
+  constexpr bool kPrefetch = kWeakPrefetcher || kPanels * Vectors::kBlockBytes <= 8 * kCacheLine;
   const auto& p = static_cast<const QuantizedProduct&>(product);
   const float* const scale = p.scale;
   const int8_t* const zero_point = p.zero_point;

@@ -47,6 +47,12 @@ BFC_INLINE void Prefetch(uintptr_t address) {
 }
 BFC_INLINE uintptr_t Address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
 
+// A core that is fastest with few streams also needs them prefetched, to keep enough lines coming.
+constexpr bool kWeakPrefetcher = kMemoryStreams < 8;
+BFC_INLINE void KeepAhead(const void* p, int bytes = 2048) {
+  if (kWeakPrefetcher) Prefetch(Address(p) + bytes);
+}
+
 // Loads kLanes<T> elements of any type that T holds exactly.
 template <class T, class Element>
 BFC_INLINE Vector<T> Load(const Element* p) {
