@@ -60,7 +60,7 @@ def _cpu_product(work: ProductWork) -> Choice:
     if work.rows <= _MANY_ROWS and matrix >= _BEYOND_CACHE:
         return Choice(True, "large weights, fetched while the kernel multiplies")
     # A narrow lead, so it is claimed only where it has been measured.
-    measured = ffi.instruction_set() == "avx2" and work.weights != "float64"
+    measured = ffi.instruction_set() in ("avx2", "avx512bw") and work.weights != "float64"
     if measured and min(work.depth, work.columns) >= _LONG_SIDE:
         return Choice(True, "very large weights, fetched while the kernel multiplies")
     if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
