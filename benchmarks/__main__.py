@@ -6,6 +6,7 @@ Run it from the repository root on an idle machine. A ratio is the best peer's t
 import argparse
 import os
 from dataclasses import fields
+from datetime import date
 from statistics import median
 from time import perf_counter
 
@@ -36,7 +37,7 @@ def _arguments() -> argparse.Namespace:
     add("--match", nargs="+", default=(), help="text in a cell's name; sweep: rows or models")
     add("--implementation", choices=["native", "xla"], help="force ours; the default chooses")
     add("--reuse", action="store_true", help=f"for tuning: pick the peers to time from {SAVED}")
-    add("--write", action="store_true", help=f"time everything and write {report.PAGE}")
+    add("--write", action="store_true", help=f"time everything for a page in {report.PAGES}")
     arguments = parser.parse_args()
     if arguments.write and sum(map(bool, vars(arguments).values())) > 1:
         parser.error("--write publishes one whole run of the defaults, so it takes no other option")
@@ -72,6 +73,7 @@ def main() -> None:
         facts["Read bandwidth"] = f"{usual:.1f} GB/s (from {low:.1f} to {high:.1f} during the run)"
     if races.refused:
         facts["Not counted, for a wrong result"] = ", ".join(sorted(races.refused))
+    facts["Date"] = str(date.today())
     facts["Duration"] = f"{perf_counter() - start:.0f} s"
     print("", *(f"{name}: {value}" for name, value in facts.items()), "", sep="\n")
     print(report.summaries(cells))

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from .results import CAP, RACES, SUITES, Cell, Filters, Timing, summary
 
-PAGE, PLOT = Path("docs/benchmarks.md"), Path("docs/benchmarks.png")
+PAGES = Path("docs/benchmarks")  # one for each instruction set
 INTRODUCTION = f"""# Benchmarks
 
-`python -m benchmarks --write` generates this page from one run. [Performance](performance.md) has
-the method. A ratio is the best peer's time over ours, so above 1 we are faster; a mean caps each
-cell at {CAP}. In the last suites the only peer is plain `jax.numpy`.
+`python -m benchmarks --write` generates this page from one run. [Performance](../performance.md)
+has the method. A ratio is the best peer's time over ours, so above 1 we are faster; a mean caps
+each cell at {CAP}. In the last suites the only peer is plain `jax.numpy`.
 
 A cell such as `q4 768x3072 M=16 nk` names the format, K x N, the rows and the layout: `kn` is
 `[K, N]` and `nk` is `[N, K]`. `q8` and `q4` are quantized weights in groups of 32, `q8a` and `q4a`
@@ -57,22 +57,24 @@ def summaries(cells: Sequence[Cell]) -> str:
 
 
 def write(cells: Sequence[Cell], facts: dict[str, str]) -> None:
+    page = PAGES / f"{facts['Instruction set']}.md"
+    plot = page.with_suffix(".png")
     parts = [
         INTRODUCTION,
         "".join(f"- {name}: {value}\n" for name, value in facts.items()),
         summaries(cells),
-        f"![Each cell's ratio to its best peer]({PLOT.name})\n",
+        f"![Each cell's ratio to its best peer]({plot.name})\n",
     ]
     for name, group in by_suite(cells).items():
         title = SUITES[name].title
         parts.append(f"## {title if '_' in title else title[0].upper() + title[1:]}\n")
         parts.append(table([cell.columns() for cell in group]))
-    PAGE.parent.mkdir(exist_ok=True)
-    PAGE.write_text("\n".join(parts))
-    _plot([cell for cell in cells if isinstance(cell, Timing)], facts["CPU"])
+    PAGES.mkdir(exist_ok=True)
+    page.write_text("\n".join(parts))
+    _plot([cell for cell in cells if isinstance(cell, Timing)], facts["CPU"], plot)
 
 
-def _plot(cells: Sequence[Timing], cpu: str) -> None:
+def _plot(cells: Sequence[Timing], cpu: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 4.2), layout="constrained")
@@ -90,4 +92,4 @@ def _plot(cells: Sequence[Timing], cpu: str) -> None:
     axes.invert_yaxis()
     axes.set(xlabel="best peer's time over ours (right of the red line, we are faster)", title=cpu)
     figure.legend([dots, bar], ["one cell", "geometric mean"], loc="outside lower left", ncols=2)
-    figure.savefig(PLOT, dpi=110)
+    figure.savefig(path, dpi=110)

@@ -20,21 +20,23 @@ BFC_DECLARE(avx512)
 BFC_DECLARE(neon)
 BFC_DECLARE(neon_dot)
 
-#if defined(BFC_EMULATE_AVX512)
-#define BFC_HAS(feature) true
-#else
-#define BFC_HAS __builtin_cpu_supports
-#endif
-
 std::vector<const Kernels*> SupportedKernels() {
   std::vector<const Kernels*> sets = {&portable::kKernels};
 #if defined(__x86_64__)
   // These also check that the system saves the wider registers. Every CPU with AVX2 has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
   sets.push_back(&avx2::kKernels);
-  if (!BFC_HAS("avx512bw") || !BFC_HAS("avx512dq") || !BFC_HAS("avx512vl")) return sets;
+#if !defined(BFC_EMULATE_AVX512)
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
+    return sets;
+  }
+#endif
   sets.push_back(&avx512bw::kKernels);
-  if (BFC_HAS("avx512vnni")) sets.push_back(&avx512::kKernels);
+#if !defined(BFC_EMULATE_VNNI)
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+#endif
+  sets.push_back(&avx512::kKernels);
 #elif defined(__aarch64__)
   sets.push_back(&neon::kKernels);
 #if defined(__linux__)

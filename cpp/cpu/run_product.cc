@@ -73,8 +73,9 @@ Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_byte
     slices = Max(slices, Min(p.depth / kMaxDepth, 64));
   }
   const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), kernel.depth_step);
-  const int64_t passes = CeilDiv(
-      slice_depth, kernel.short_depth ? kernel.short_depth : Min(kMaxDepth, kMaxPrepared / rows));
+  const int64_t most = Min(kMaxDepth, kMaxPrepared / rows);
+  const int64_t passes =
+      CeilDiv(slice_depth, kernel.short_depth ? Min(kernel.short_depth, most) : most);
   return {rows, Max(CeilDiv(p.depth, slice_depth), 1), slice_depth,
           RoundUp(CeilDiv(slice_depth, passes), kernel.depth_step)};
 }

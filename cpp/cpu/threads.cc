@@ -24,7 +24,7 @@ constexpr int kMaxHelpers = 255;
 
 // If no core is idle at the moment that it wakes, as when Python is about to wait for the result,
 // Linux may queue a helper behind its caller, and leave both on that core for milliseconds. So the
-// caller lets it run, and it moves to another of its cores. It is then as free to move as before.
+// caller lets it run, and it moves to another of its cores. It then gets all of them back.
 #if defined(__linux__)
 int CurrentCore() { return sched_getcpu(); }
 void LetHelpersStart() { std::this_thread::yield(); }

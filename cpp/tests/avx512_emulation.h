@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics that isa/avx512.h uses, for a CPU with AVX2. For tests only.
+// The AVX-512 intrinsics that isa/avx512.h uses, but for VNNI, on a CPU with AVX2. For tests only.
 //
 // The arithmetic comes from SIMDe. Debian 12's version lacks the conversions, so they are done here
 // as AVX2's conversion of each half.
@@ -7,7 +7,6 @@
 
 #include <immintrin.h>
 #include <simde/x86/avx512/broadcast.h>
-#include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
@@ -19,9 +18,6 @@
 #define _mm512_maskz_permutexvar_ps simde_mm512_maskz_permutexvar_ps
 #define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(simde__m512i(a), simde__m512i(b))
 #define _mm512_maddubs_epi16(a, b) simde_mm512_maddubs_epi16(simde__m512i(a), simde__m512i(b))
-// The hardware's sums wrap around. SIMDe's are signed and must not, so they start from zero.
-#define _mm512_dpbusd_epi32(sums, a, b) \
-  (U32(sums) + U32(simde_mm512_dpbusd_epi32(simde__m512i{}, simde__m512i(a), simde__m512i(b))))
 
 namespace bfc::cpu::BFC_ISA {
 

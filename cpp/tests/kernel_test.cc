@@ -44,10 +44,18 @@ int main(int argc, char** argv) {
 
   tests::ThreadPool pool(6);
   std::vector<tests::Backend> backends;
+  const cpu::Kernels* previous = nullptr;
   for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
+    const bool shares_floats = previous && kernels->dense == previous->dense;
+    previous = kernels;
     (supported += supported.empty() ? "" : ",") += kernels->name;
     if (!only.empty() && only != kernels->name) continue;
-    const auto run = [&pool, kernels](const tests::Problem& problem, int variant) {
+    const auto run = [&pool, kernels, shares_floats](const tests::Problem& problem, int variant) {
+      // Those kernels are tested with the set that they belong to.
+      if (shares_floats && !std::holds_alternative<Int8Product>(problem) &&
+          !std::holds_alternative<QuantizedProduct>(problem)) {
+        return false;
+      }
       pool.set_size(kThreads[variant]);
       std::visit([&](const auto& p) { cpu::Run(p, *kernels, pool); }, problem);
       return true;

@@ -114,6 +114,7 @@ void SweepInt8(Checker& checker) {
       }
     }
     for (int64_t rows : {1, 2, 7, 20, 70}) CheckExtremes(checker, {rows, 131, 67}, transpose_w);
+    CheckExtremes(checker, {21, 259, 19}, transpose_w);
     CheckExtremes(checker, {2, kMaxDepth, 2}, transpose_w);
   }
   for (Rounding rounding : {Rounding::kHalfEven, Rounding::kTowardZero, Rounding::kHalfAway}) {

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax_biasfc._core.dtypes import DType
 from jax_biasfc._core.formulas import ACTIVATIONS
 
-# Exported programs hold these names, so a name's operands and attributes never change.
+# Exported programs hold these names, so each must go on accepting all that it ever has.
 _PREFIX = "jax_biasfc_"
 # For each of JAX's platforms: our module, and XLA's name for the platform.
 _BACKENDS = {"cpu": ("jax_biasfc._cpu", "cpu"), "cuda": ("jax_biasfc._cuda", "CUDA")}

@@ -8,6 +8,9 @@
 #else
 #include <immintrin.h>
 #endif
+#if defined(BFC_EMULATE_VNNI)
+#include "tests/vnni_emulation.h"
+#endif
 
 #define BFC_VECTOR_BYTES 64
 #include "cpu/isa/vector_types.h"
@@ -50,7 +53,8 @@ BFC_INLINE F32 Code<4>(U32 words, int i) {
   constexpr F32 kValues = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
   return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(words >> CodeShift<4>(i)), kValues);
 }
-// One instruction masks a byte, adds 128 and puts it under an exponent that makes its lowest bit 1.
+// One vpternlogd masks a byte, adds 128, and puts it under an exponent at which its lowest bit is
+// worth 1. The top byte needs only a shift.
 template <>
 BFC_INLINE F32 Code<8>(U32 words, int i) {
   if (i == 3) return __builtin_convertvector(I32(words) >> 24, F32);

@@ -45,7 +45,8 @@ BFC_INLINE Vector<T> Activate(Vector<T> z, Activation activation) {
 }
 
 // out = activation(x + values), or with y, activation(values * x + y).
-// `values` is readable up to a whole vector. `out` may be `x`. kLong arrays go on in memory.
+// `values` is readable up to a whole vector. `out` may be `x`. With kLong, the arrays continue
+// past `count`, and so are prefetched.
 template <bool kLong, class T, class In, class Out>
 void Apply(const In* x, const In* y, const T* values, Activation activation, int64_t count,
            Out* out) {

@@ -10,8 +10,8 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// In a small layer, packing the weights pays sooner, because the band and lane kernels rearrange x
-// and the sums instead.
+// Packing the weights pays with fewer rows in a small layer than in a large one, because the band
+// and lane kernels rearrange x and the sums instead.
 template <class Kind>
 int64_t MaxBandRows(const Product& p) {
   if (p.columns <= 64 || p.depth < 24) return 0;

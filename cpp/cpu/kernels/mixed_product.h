@@ -12,10 +12,11 @@ namespace bfc::cpu::BFC_ISA {
 template <class Kind>
 struct Mixed {
   using Word = typename Kind::Word;
-  static constexpr int kCount = kLaneRows<Kind>, kMaxDots = Max(kCount * 3 / 8, 1);
+  static constexpr int kRows = kLaneRows<Kind>, kMaxDots = Max(kRows * 3 / 8, 1);
 
+  // With only two or three vectors of four rows, one more costs less than a second pass does.
   static BFC_INLINE bool Suits(int64_t rows) {
-    return rows > kLanes<Word> && rows % kCount != 0 && rows % kCount <= kMaxDots;
+    return rows > kLanes<Word> && rows % kRows != 0 && rows % kRows <= kMaxDots;
   }
 
   struct Parts {
@@ -24,7 +25,7 @@ struct Mixed {
   };
   static BFC_INLINE Parts Cut(const Block& block) {
     Block lanes = block, dots = block;
-    dots.rows = block.rows % kCount, lanes.rows -= dots.rows, dots.row += lanes.rows;
+    dots.rows = block.rows % kRows, lanes.rows -= dots.rows, dots.row += lanes.rows;
     return {lanes, dots, kParts<Kind> * Plane<Kind>(lanes)};
   }
 

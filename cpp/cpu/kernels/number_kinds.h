@@ -186,7 +186,8 @@ BFC_INLINE int64_t PreparedStride(const Block& block) {
   return RoundUp(block.depth, kDepthStep) / Kind::kDepth + 16;
 }
 
-// How many rows of x the lane kernel puts in a vector. With 16, few products would fill one.
+// How many rows of x the lane kernel puts in a vector. A row in each of 16 lanes would waste many
+// of them, and leave too few sums to keep the multipliers busy.
 template <class Kind>
 constexpr int kLaneRows = kVectorBytes > 32 ? 4 : kLanes<typename Kind::Word>;
 

@@ -138,11 +138,6 @@ void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) 
     if (rows > kMaxNibbleRows) return UseIntegers<UnpackedNibbles>(kernel, p.columns);
     return UsePanels<NibbleCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
   }
-  if constexpr (kIntTiles.panel.width < kFlatTile.width) {
-    if (rows <= kFlatTile.rows) {
-      return UsePanels<ByteCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
-    }
-  }
   UseIntegers<ByteCodes>(kernel, p.columns);
 }
 
