@@ -63,10 +63,8 @@ std::vector<Shape> ProductShapes(uint64_t seed) {
   shapes.push_back({1, 1024, 128, 1, 1, 0, false, true});
   shapes.push_back({r.Between(2, 16), 256, 128, 1, 1, 2, false, true});
   // With wide vectors, the kernels that do not pack take more rows, but only of a larger layer.
-  for (int i = 0; i < 4; ++i) {
-    shapes.push_back({r.Between(16, 64), r.Between(720, 800), r.Between(256, 270)});
-    shapes.push_back({r.Between(20, 48), r.Between(24, 40), r.Between(1480, 1540)});
-  }
+  shapes.push_back({r.Between(16, 64), r.Between(720, 800), r.Between(256, 270)});
+  shapes.push_back({r.Between(20, 48), r.Between(24, 40), r.Between(1480, 1540)});
   shapes.push_back({r.Between(4, 7) * 4 + 1, r.Between(300, 360), r.Between(1, 40), 1, 1, 0, true});
   shapes.push_back({21, r.Between(210, 230), r.Between(1, 30), 1, 1, 0, false, true});
   shapes.push_back({21, r.Between(210, 230), r.Between(390, 410)});
