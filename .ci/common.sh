@@ -9,7 +9,9 @@ unset MAKEFLAGS MAKELEVEL
 export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD CXX=${CXX:-g++}
 export SKBUILD_CMAKE_DEFINE=JAX_BIASFC_WERROR=ON
 # Most installed modules are never imported, and compiling them all takes longer than the download.
+# Those that are imported must be cached, or each of the tests' processes would compile JAX again.
 export PIP_COMPILE=false
+unset PYTHONDONTWRITEBYTECODE
 
 # Prints the path of a Python version such as 3.12, from PATH or from pyenv.
 find_python() {
