@@ -55,7 +55,7 @@ constexpr int kPreparedRowStep = 16;
 
 constexpr int kMaxBlockRows = 192;
 
-// Up to this many rows, blocks are kept small enough that all temporaries together stay under
+// Up to this many rows, blocks are kept small. The aim is that all temporaries together stay under
 // 1/16 of the size of 2048 x 2048 weights.
 constexpr int kFewRows = 16;
 
