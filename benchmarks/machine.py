@@ -25,7 +25,7 @@ def system_field(path: str, pattern: str) -> str | None:
 
 
 def describe() -> dict[str, str]:
-    from jax_biasfc._core import ffi
+    from jax_biasfc._runtime import ffi
 
     cpu = system_field("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     family = system_field("/proc/cpuinfo", r"cpu family\s*: (.*)")

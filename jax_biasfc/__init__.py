@@ -4,17 +4,17 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jax_biasfc import reference
-from jax_biasfc._accelerate.function import accelerate, explain
-from jax_biasfc._core.ffi import export_checks
-from jax_biasfc._core.product import dots_saveable
+from jax_biasfc import _moved, reference  # noqa: F401  (_moved serves old pickles)
+from jax_biasfc._formats.quantize import quantize
+from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._ops.axpy import axpy
 from jax_biasfc._ops.bias_add import bias_add
 from jax_biasfc._ops.fc import fc, xw_plus_b
 from jax_biasfc._ops.fc_int8 import fc_int8
 from jax_biasfc._ops.gemv import gemv
-from jax_biasfc._quantization.quantize import quantize
-from jax_biasfc._quantization.weights import QuantizedWeights
+from jax_biasfc._primitive.product import dots_saveable
+from jax_biasfc._rewrite.function import accelerate, explain
+from jax_biasfc._runtime.ffi import export_checks
 
 __all__ = [
     "QuantizedWeights",

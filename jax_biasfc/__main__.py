@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jax_biasfc as bfc
-from jax_biasfc._core import ffi
+from jax_biasfc._runtime import ffi
 
 # Relative to the largest result. Float32 sums in another order differ by far less.
 _TOLERANCE = 1e-5

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._accelerate import layers
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks import layers
 from jax_biasfc._ops.fc import fc
-from jax_biasfc._quantization.weights import QuantizedWeights
 
 with layers.needing("equinox", __name__):
     import equinox as eqx

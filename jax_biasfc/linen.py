@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._accelerate import layers
-from jax_biasfc._arguments import common
-from jax_biasfc._core.formulas import ACTIVATIONS
+from jax_biasfc._base import checks
+from jax_biasfc._base.formulas import ACTIVATIONS
+from jax_biasfc._frameworks import layers
 
 with layers.needing("flax", __name__):
     from flax import linen as nn
@@ -25,7 +25,7 @@ class Dense(nn.Dense):
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        common.activation("Dense", self.activation)
+        checks.activation("Dense", self.activation)
         if self.dot_general or self.dot_general_cls or self.promote_dtype is not promote_dtype:
             return ACTIVATIONS[self.activation](super().__call__(inputs))
         shape = (jnp.shape(inputs)[-1], self.features)

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_biasfc._accelerate import layers
-from jax_biasfc._arguments import common
-from jax_biasfc._core import mesh_types
-from jax_biasfc._core.formulas import ACTIVATIONS
+from jax_biasfc._base import checks, mesh_types
+from jax_biasfc._base.formulas import ACTIVATIONS
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks import layers
 from jax_biasfc._ops.bias_add import bias_add
-from jax_biasfc._quantization.weights import QuantizedWeights
 
 with layers.needing("flax", __name__):
     from flax import nnx
@@ -90,7 +89,7 @@ class Linear(nnx.Linear):
     def __init__(
         self, in_features: int, out_features: int, *, activation: str | None = None, **options: Any
     ) -> None:
-        common.activation("Linear", activation)
+        checks.activation("Linear", activation)
         super().__init__(in_features, out_features, **options)
         if activation is not None:
             self._activation = activation
@@ -165,10 +164,10 @@ class Bias(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         shape: tuple[int, ...] = ()
-        if common.integer("Bias", "num_axes", num_axes) != 0:
+        if checks.integer("Bias", "num_axes", num_axes) != 0:
             rank, context = len(input_shape), f"input_shape {tuple(input_shape)}"
-            start = common.bounded("Bias", "axis", axis, -rank, rank - 1, context) % rank
-            common.bounded("Bias", "num_axes", num_axes, -1, rank - start, f"{context} and {axis=}")
+            start = checks.bounded("Bias", "axis", axis, -rank, rank - 1, context) % rank
+            checks.bounded("Bias", "num_axes", num_axes, -1, rank - start, f"{context} and {axis=}")
             shape = tuple(input_shape[start : rank if num_axes == -1 else start + num_axes])
         self.axis = axis
         self.bias = nnx.Param(bias_init(rngs.params(), shape, jnp.float32))

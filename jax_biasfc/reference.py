@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_biasfc._arguments import channelwise as _channelwise
-from jax_biasfc._arguments import products as _products
-from jax_biasfc._arguments.common import jitted as _jitted
-from jax_biasfc._core import dtypes as _dtypes
-from jax_biasfc._core import formulas as _formulas
-from jax_biasfc._core import mesh_types as _mesh_types
-from jax_biasfc._quantization.packing import round_activations as _round_activations
-from jax_biasfc._quantization.weights import QuantizedWeights
+from jax_biasfc._base import dtypes as _dtypes
+from jax_biasfc._base import formulas as _formulas
+from jax_biasfc._base import mesh_types as _mesh_types
+from jax_biasfc._base.checks import jitted as _jitted
+from jax_biasfc._formats.packing import round_activations as _round_activations
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._ops import channelwise_arguments as _channelwise
+from jax_biasfc._ops import product_arguments as _products
 
 __all__ = ["axpy", "bias_add", "fc", "fc_int8", "gemv", "xw_plus_b"]
 

@@ -13,7 +13,7 @@ import numpy as np
 import oracle
 
 import jax_biasfc as bfc
-from jax_biasfc._core import ffi
+from jax_biasfc._runtime import ffi
 
 
 def ops_for(name):

@@ -7,7 +7,7 @@ import pytest
 from helpers import kernels_in
 
 import jax_biasfc as bfc
-from jax_biasfc._core import policy
+from jax_biasfc._runtime import policy
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from rewriting import absorbed, always_native, assert_close, assert_same, normal  # noqa: F401
 
 import jax_biasfc as bfc
-from jax_biasfc._core import policy
+from jax_biasfc._runtime import policy
 
 pytestmark = pytest.mark.cpu
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_biasfc as bfc
-from jax_biasfc._core import ffi, policy
+from jax_biasfc._runtime import ffi, policy
 
 cuda_build = pytest.mark.skipif(not ffi.has_kernels("cuda"), reason="built without CUDA")
 on_gpu = pytest.mark.skipif(

@@ -8,7 +8,7 @@ from helpers import integers, kernels_in
 from jax.sharding import AxisType
 
 import jax_biasfc as bfc
-from jax_biasfc._core import ffi, policy
+from jax_biasfc._runtime import ffi, policy
 
 pytestmark = pytest.mark.cpu
 

@@ -18,7 +18,7 @@ PROGRAM = r"""
 import json, re
 from pathlib import Path
 import jax, jax.numpy as jnp, jax_biasfc as bfc
-from jax_biasfc._core import ffi
+from jax_biasfc._runtime import ffi
 
 def huge_bytes():
     status = Path("/proc/self/smaps_rollup").read_text()

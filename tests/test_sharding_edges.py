@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import normal, spec
 
 import jax_biasfc as bfc
-from jax_biasfc._core import policy
+from jax_biasfc._runtime import policy
 
 pytestmark = pytest.mark.cpu
 

@@ -9,7 +9,7 @@ import oracle
 import pytest
 from helpers import compile_quickly, configured, kernels_in, normal, ops_for
 
-from jax_biasfc._core import ffi
+from jax_biasfc._runtime import ffi
 
 
 def every_kernel(x, w, q, codes, image):

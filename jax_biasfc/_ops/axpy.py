@@ -4,14 +4,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_biasfc import reference
-from jax_biasfc._arguments import channelwise, common
-from jax_biasfc._core import axes
-from jax_biasfc._core.channelwise import Channelwise
+from jax_biasfc._base import axes, checks
+from jax_biasfc._ops import channelwise_arguments as channelwise
 from jax_biasfc._ops.eager import native_when_alone
+from jax_biasfc._primitive.channelwise import Channelwise
 
 
 @native_when_alone
-@common.jitted
+@checks.jitted
 def axpy(
     scale: ArrayLike,
     x: ArrayLike,
@@ -32,7 +32,7 @@ def axpy(
         activation, implementation: as in `fc`.
     """
     args = channelwise.axpy(scale, x, y, channel_axis, activation)
-    if common.wants_reference("axpy", implementation, args.dtype, scale, x, y):
+    if checks.wants_reference("axpy", implementation, args.dtype, scale, x, y):
         return reference.axpy(scale, x, y, channel_axis=channel_axis, activation=activation)
     letters = axes.fresh(args.x.ndim)
     channels = "".join(letters[i] for i in args.axes)

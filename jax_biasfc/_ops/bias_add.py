@@ -4,14 +4,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_biasfc import reference
-from jax_biasfc._arguments import channelwise, common
-from jax_biasfc._core import axes
-from jax_biasfc._core.channelwise import Channelwise
+from jax_biasfc._base import axes, checks
+from jax_biasfc._ops import channelwise_arguments as channelwise
 from jax_biasfc._ops.eager import native_when_alone
+from jax_biasfc._primitive.channelwise import Channelwise
 
 
 @native_when_alone
-@common.jitted
+@checks.jitted
 def bias_add(
     x: ArrayLike,
     b: ArrayLike,
@@ -32,7 +32,7 @@ def bias_add(
         activation, implementation: as in `fc`.
     """
     args = channelwise.bias_add(x, b, axis, activation, in_place)
-    if common.wants_reference("bias_add", implementation, args.dtype, x, b):
+    if checks.wants_reference("bias_add", implementation, args.dtype, x, b):
         return reference.bias_add(x, b, axis=axis, activation=activation)
     letters = axes.fresh(args.x.ndim)
     return Channelwise.apply(

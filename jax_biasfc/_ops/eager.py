@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
-from jax_biasfc._core import policy
+from jax_biasfc._runtime import policy
 
 _Arguments = ParamSpec("_Arguments")
 

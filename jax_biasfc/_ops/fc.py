@@ -6,13 +6,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_biasfc import reference
-from jax_biasfc._arguments import common, products
-from jax_biasfc._core.product import Product
+from jax_biasfc._base import checks
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._ops import product_arguments as products
 from jax_biasfc._ops.layer import apply
-from jax_biasfc._quantization.weights import QuantizedWeights
+from jax_biasfc._primitive.product import Product
 
 
-@common.jitted
+@checks.jitted
 def fc(
     x: ArrayLike,
     w: ArrayLike | QuantizedWeights,
@@ -56,14 +57,14 @@ def fc(
     }
     options = {"activation": activation, "precision": precision, "out_sharding": out_sharding}
     layer = products.fc(x, w, b, activation, precision, preferred_element_type, **layout)
-    if common.wants_reference("fc", implementation, layer.dtype, x, w, b, out_sharding):
+    if checks.wants_reference("fc", implementation, layer.dtype, x, w, b, out_sharding):
         return reference.fc(
             x, w, b, preferred_element_type=preferred_element_type, **layout, **options
         )
     return apply(Product, layer, name="fc", implementation=implementation, **options)
 
 
-@common.jitted
+@checks.jitted
 def xw_plus_b(
     x: ArrayLike,
     w: ArrayLike | QuantizedWeights,
@@ -82,7 +83,7 @@ def xw_plus_b(
         transpose_w, out_sharding, implementation: as in `fc`.
     """
     layer = products.xw_plus_b(x, w, b, transpose_w)
-    if common.wants_reference("xw_plus_b", implementation, layer.dtype, x, w, b, out_sharding):
+    if checks.wants_reference("xw_plus_b", implementation, layer.dtype, x, w, b, out_sharding):
         return reference.xw_plus_b(x, w, b, transpose_w=transpose_w, out_sharding=out_sharding)
     return apply(
         Product, layer, name="xw_plus_b", implementation=implementation, out_sharding=out_sharding

@@ -6,12 +6,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_biasfc import reference
-from jax_biasfc._arguments import common, products
-from jax_biasfc._core.int8_product import Int8Product
+from jax_biasfc._base import checks
+from jax_biasfc._ops import product_arguments as products
 from jax_biasfc._ops.layer import apply
+from jax_biasfc._primitive.int8_product import Int8Product
 
 
-@common.jitted
+@checks.jitted
 def fc_int8(
     x: ArrayLike,
     w: ArrayLike,
@@ -52,6 +53,6 @@ def fc_int8(
     }
     options = {"activation": activation, "rounding": rounding, "out_sharding": out_sharding}
     layer = products.fc_int8(x, w, b, scale, activation, out_dtype, rounding, **layout)
-    if common.wants_reference("fc_int8", implementation, layer.dtype, layer, out_sharding):
+    if checks.wants_reference("fc_int8", implementation, layer.dtype, layer, out_sharding):
         return reference.fc_int8(x, w, b, scale, out_dtype=out_dtype, **layout, **options)
     return apply(Int8Product, layer, name="fc_int8", implementation=implementation, **options)

@@ -6,9 +6,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_biasfc import reference
-from jax_biasfc._arguments import common, products
-from jax_biasfc._core import axes
-from jax_biasfc._core.product import Product
+from jax_biasfc._base import axes, checks
+from jax_biasfc._ops import product_arguments as products
+from jax_biasfc._primitive.product import Product
 
 
 def _batched(array: Array, core: str, batch: str) -> tuple[Array, str]:
@@ -22,7 +22,7 @@ def _unbroadcast(array: Array, letters: str, sizes: axes.Sizes) -> tuple[Array, 
     return array.squeeze(shared), axes.without(letters, [letters[i] for i in shared])
 
 
-@common.jitted
+@checks.jitted
 def gemv(
     a: ArrayLike,
     x: ArrayLike,
@@ -43,7 +43,7 @@ def gemv(
     """
     options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
     matrix, vector, bias, dtype = products.gemv(a, x, b, precision, preferred_element_type)
-    if common.wants_reference("gemv", implementation, dtype, a, x, b, out_sharding):
+    if checks.wants_reference("gemv", implementation, dtype, a, x, b, out_sharding):
         return reference.gemv(a, x, b, preferred_element_type=preferred_element_type, **options)
     batch_shape = lax.broadcast_shapes(matrix.shape[:-2], vector.shape[:-1])
     batch = axes.fresh(len(batch_shape), taken="hw")

@@ -4,11 +4,11 @@ from typing import Any
 
 from jax import Array
 
-from jax_biasfc._arguments.products import Layer
-from jax_biasfc._core import axes, mesh_types
-from jax_biasfc._core.product import Product
-from jax_biasfc._core.quantized_product import QuantizedProduct
-from jax_biasfc._quantization.weights import QuantizedWeights
+from jax_biasfc._base import axes, mesh_types
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._ops.product_arguments import Layer
+from jax_biasfc._primitive.product import Product
+from jax_biasfc._primitive.quantized_product import QuantizedProduct
 
 
 def apply(kind: type[Product], layer: Layer, **options: Any) -> Array:

@@ -1,1 +1,0 @@
-"""Checks and normalizes arguments, the same way for the ops and for their references."""

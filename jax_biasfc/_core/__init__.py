@@ -1,1 +1,0 @@
-"""What all ops share: the primitive and its rules, the policy, and the way to the kernels."""

@@ -1,0 +1,1 @@
+"""Quantized weights: their formats, and how they are made and stored."""

@@ -1,0 +1,1 @@
+"""What the layers and quantizers of the model libraries share."""

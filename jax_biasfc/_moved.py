@@ -1,0 +1,34 @@
+"""Keeps the old names of private modules alive, because released pickles hold them."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+# For each module that a pickle may name, where its contents are now.
+_MOVED = {
+    "_accelerate.function": "_rewrite.function",
+    "_accelerate.layers": "_frameworks.layers",
+    "_accelerate.report": "_rewrite.report",
+    "_core.ffi": "_runtime.ffi",
+    "_core.product": "_primitive.product",
+    "_quantization.layout": "_formats.layout",
+    "_quantization.packing": "_formats.packing",
+    "_quantization.quantize": "_formats.quantize",
+    "_quantization.weights": "_formats.weights",
+}
+
+
+def _forward(old: str, new: str) -> ModuleType:
+    def find(name: str) -> Any:
+        if name.startswith("__"):  # Tools that inspect every module must not cause imports.
+            raise AttributeError(name)
+        return getattr(importlib.import_module(f"{__package__}.{new}"), name)
+
+    module = ModuleType(old)
+    vars(module)["__getattr__"] = find
+    return module
+
+
+for _old, _new in _MOVED.items():
+    sys.modules[f"{__package__}.{_old}"] = _forward(f"{__package__}.{_old}", _new)

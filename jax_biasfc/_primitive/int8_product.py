@@ -1,0 +1,50 @@
+"""The exact integer contraction behind `fc_int8`."""
+
+import dataclasses
+from typing import ClassVar, Self
+
+import numpy as np
+from jax import Array
+
+from jax_biasfc._base import dtypes, formulas
+from jax_biasfc._base.dtypes import DType
+from jax_biasfc._primitive.op import Operands
+from jax_biasfc._primitive.product import Product
+from jax_biasfc._runtime import ffi
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Int8Product(Product):
+    """Sums in int32, then `formulas.requantize`."""
+
+    rounding: str
+
+    LINEAR_IN: ClassVar = {}
+    ADDENDS: ClassVar = ("b", "scale")
+
+    def arithmetic(self, operands: Operands) -> DType:
+        return dtypes.INT32
+
+    def epilogue(self, sums: Array, operands: Operands) -> Array:
+        b, scale = (self.aligned(operands, n) if n in operands else None for n in self.ADDENDS)
+        return formulas.requantize(sums, b, scale, self.activation, self.rounding, self.dtype)
+
+    def fused(self, operands: Operands) -> Self:
+        # Only XLA's own gelu and silu match the reference to the last bit.
+        exact = self.activation not in ("gelu", "silu")
+        stored = self.dtype in (dtypes.INT32, dtypes.INT8, dtypes.FLOAT32, *dtypes.NARROW_FLOATS)
+        return self if exact and stored else self.bare(dtypes.INT32)
+
+    def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
+        return ffi.call(
+            "int8",
+            [flat.get(name) for name in ("x", "w", "index", "b", "scale")],
+            [(shape, self.dtype)],
+            transpose_w=transposed,
+            activation=ffi.activation_code(self.activation),
+            rounding=np.int32(list(formulas.ROUNDINGS).index(self.rounding)),
+        )[0]
+
+    def steps(self, operands: Operands) -> list[Array]:
+        (sums,) = self.bare(dtypes.INT32)(**operands)
+        return [self.epilogue(sums, operands)]

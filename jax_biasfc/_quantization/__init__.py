@@ -1,1 +1,0 @@
-"""Weights stored in 8 or 4 bits."""

@@ -1,0 +1,1 @@
+"""`accelerate` and `explain`: finds the products in a traced function, and rewrites them."""

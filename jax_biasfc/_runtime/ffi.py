@@ -1,0 +1,140 @@
+"""Loads the compiled kernels, registers them with XLA, and calls them."""
+
+import importlib
+import importlib.util
+import math
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_biasfc._base.dtypes import DType
+from jax_biasfc._base.formulas import ACTIVATIONS
+
+# Exported programs hold these names, so each must go on accepting all that it ever has.
+_PREFIX = "jax_biasfc_"
+# For each of JAX's platforms: our module, and XLA's name for the platform.
+_BACKENDS = {"cpu": ("jax_biasfc._cpu", "cpu"), "cuda": ("jax_biasfc._cuda", "CUDA")}
+_ALLOWED_BY = {
+    "portable": ("portable",),
+    "avx2": ("portable", "avx2"),
+    "avx512bw": ("portable", "avx2", "avx512bw"),
+    "avx512": ("portable", "avx2", "avx512bw", "avx512"),
+    "neon": ("portable", "neon"),
+    "neon_dot": ("portable", "neon", "neon_dot"),
+}
+_instruction_set = ""
+
+
+def _runtime_ffi_version() -> tuple[int, ...]:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def _load(name: str, xla_platform: str) -> ModuleType:
+    module = importlib.import_module(name)
+    # Registering a handler that is too new would take XLA's whole back end down with it.
+    if module.ffi_version > (runtime := _runtime_ffi_version()):
+        raise ImportError(
+            f"{name} was built for XLA FFI {module.ffi_version}, but this jaxlib has {runtime}. "
+            "Upgrade jaxlib, or reinstall jax_biasfc so that it builds against this one."
+        )
+    for target, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(_PREFIX + target, handler, platform=xla_platform)
+    return module
+
+
+_modules = {
+    platform: _load(name, xla_platform)
+    for platform, (name, xla_platform) in _BACKENDS.items()
+    if importlib.util.find_spec(name)
+}
+if "cpu" not in _modules:
+    raise ImportError(
+        f"jax_biasfc was imported from {pathlib.Path(__file__).parents[1]}, which holds no "
+        "compiled kernels. If that is a source checkout, it hides any installed copy: run Python "
+        "from another folder, or build in place with `pip install -e .`."
+    )
+
+
+def has_kernels(platform: str | None) -> bool:
+    return platform in _modules
+
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that this CPU can run, from slowest to fastest."""
+    return _modules["cpu"].instruction_sets()
+
+
+def instruction_set() -> str:
+    """The instruction set that the CPU kernels use."""
+    return _instruction_set
+
+
+def configure(settings: Mapping[str, str] = os.environ) -> None:
+    """Applies the `JAX_BIASFC_*` variables, to compiled programs too."""
+    global _instruction_set
+    cap, threads = settings.get("JAX_BIASFC_ISA"), settings.get("JAX_BIASFC_NUM_THREADS")
+    if cap and cap not in _ALLOWED_BY:
+        raise ValueError(f"JAX_BIASFC_ISA must be one of {', '.join(_ALLOWED_BY)}; got {cap!r}")
+    if threads and not (threads.isdecimal() and int(threads) > 0):
+        raise ValueError(f"JAX_BIASFC_NUM_THREADS must be a positive integer; got {threads!r}")
+    if (pages := settings.get("JAX_BIASFC_HUGE_PAGES") or "1") not in ("0", "1"):
+        raise ValueError(f"JAX_BIASFC_HUGE_PAGES must be 0 or 1; got {pages!r}")
+    names = instruction_sets()
+    best = max(i for i, name in enumerate(names) if not cap or name in _ALLOWED_BY[cap])
+    _modules["cpu"].configure(best, min(int(threads or sys.maxsize), sys.maxsize), pages == "1")
+    _instruction_set = names[best]
+
+
+configure()
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that let `jax.export` keep `implementation="native"` calls.
+
+    A program exported this way runs only where `jax_biasfc` has been imported.
+    """
+    allow = jax.export.DisabledSafetyCheck.custom_call
+    return [allow(_PREFIX + target) for target in _modules["cpu"].handlers()]
+
+
+def activation_code(activation: str | None) -> np.int32:
+    return np.int32(list(ACTIVATIONS).index(activation))
+
+
+def _cuda_workspace(target: str, elements: int) -> jax.ShapeDtypeStruct:
+    """Room for partial sums. Any size gives right results; less leaves sums less finely split."""
+    elements = 1 << 20 if jax.export.is_symbolic_dim(elements) else elements
+    words = 0 if target in ("bias_add", "axpy") else min(max(16 * elements, 1 << 18), 1 << 20)
+    return jax.ShapeDtypeStruct((words,), jnp.uint32)
+
+
+def call(
+    target: str,
+    operands: Sequence[Array | None],
+    results: Sequence[tuple[Sequence[int], DType]],
+    aliases: dict[int, int] | None = None,
+    **attributes: Any,
+) -> Sequence[Array]:
+    """Calls a handler. An operand that is absent travels as an empty vector."""
+    buffers = [jnp.zeros(0, jnp.int8) if operand is None else operand for operand in operands]
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in results]
+
+    def invoke(*extra: jax.ShapeDtypeStruct) -> Sequence[Array]:
+        handler = jax.ffi.ffi_call(_PREFIX + target, [*types, *extra], input_output_aliases=aliases)
+        return list(handler(*buffers, **attributes))[: len(types)]
+
+    if not has_kernels("cuda"):
+        return invoke()
+    # A CUDA handler takes its workspace as one more result, so that it can join a CUDA graph.
+    workspace = _cuda_workspace(target, math.prod(types[0].shape))
+    return lax.platform_dependent(cuda=lambda: invoke(workspace), default=invoke)
