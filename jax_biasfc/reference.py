@@ -46,12 +46,14 @@ def _sums(layer: _products.Layer, dtype: _dtypes.DType, **dot_options: Any) -> A
     x, w = layer.x, layer.w
     if layer.index is not None:
         w = jax.tree.map(lambda stack: _mesh_types.index_axis(stack, 0, layer.index), w)
+    transposed = layer.transpose_w
     if isinstance(w, QuantizedWeights):
+        transposed = w._layout.transpose_w
         if w._layout.quantize_activations:
             x = _rounded(x, len(layer.row_shape))
         w = w.dequantize()
     x_axes = range(len(layer.row_shape), x.ndim)
-    w_axes = range(len(layer.n_shape), w.ndim) if layer.transpose_w else range(len(layer.k_shape))
+    w_axes = range(len(layer.n_shape), w.ndim) if transposed else range(len(layer.k_shape))
     return _formulas.dot(x, w, (x_axes, w_axes), dtype, **dot_options)
 
 

@@ -10,6 +10,7 @@ from jax import Array
 from jax_biasfc._base import checks, dtypes, formulas, mesh_types
 from jax_biasfc._base.dtypes import INT8, INT32, DType
 from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._ops import quantized_layer
 
 # 131,071 products of -128 and -128 are the most that int32 holds.
 _MAX_INT8_DEPTH = 2**17 - 1
@@ -49,20 +50,6 @@ def _index(op: str, w_index: Any, w: Any) -> Array | None:
     return index.astype(INT32 if index.dtype.itemsize < 4 else index.dtype)
 
 
-def _stored_layout(op: str, q: QuantizedWeights, indexed: bool, **given: Any) -> tuple[bool, int]:
-    if len(q._stack_shape) != indexed:
-        raise ValueError(
-            f"{op}: w must have one stack axis with w_index, and none without; got {q}, "
-            f"stacked along {q._stack_shape}, {'with' if indexed else 'without'} w_index"
-        )
-    for name, value in given.items():
-        if value is not None and value != (stored := getattr(q._layout, name)):
-            raise ValueError(
-                f"{op}: {name}={value!r} contradicts w, which was quantized with {name}={stored}"
-            )
-    return q._layout.transpose_w, q._layout.w_num_col_dims
-
-
 def _layer(
     op: str,
     x: Array,
@@ -77,13 +64,15 @@ def _layer(
     index = _index(op, w_index, w)
     w_shape = w.shape if index is None else w.shape[1:]
     if isinstance(w, QuantizedWeights):
-        transpose_w, split = _stored_layout(
+        k_shape, n_shape = quantized_layer.matrix_shapes(
             op, w, index is not None, transpose_w=transpose_w, w_num_col_dims=w_num_col_dims
         )
+        reading = "it was quantized"
     else:
         transpose_w = transpose_w is not None and checks.flag(op, "transpose_w", transpose_w)
         split = checks.matrix_split(op, w_shape, 1 if w_num_col_dims is None else w_num_col_dims)
-    k_shape, n_shape = checks.matrix_axes(w_shape, split, transpose_w)
+        k_shape, n_shape = checks.matrix_axes(w_shape, split, transpose_w)
+        reading = "[N, K]" if transpose_w else "[K, N]"
     k, n = math.prod(k_shape), math.prod(n_shape)
 
     if x.ndim == 0:
@@ -96,8 +85,8 @@ def _layer(
     if (x_k := math.prod(x.shape[rows:])) != k:
         raise ValueError(
             f"{op}: x of shape {x.shape} has K = {x_k}, but w of shape {w_shape}, read as "
-            f"{'[N, K]' if transpose_w else '[K, N]'}, has K = {k}. They must be equal: check "
-            "transpose_w and how each is flattened."
+            f"{reading}, has K = {k}. They must be equal: check transpose_w and how each is "
+            "flattened."
         )
     if b is not None:
         if b.shape not in (shapes := (n_shape, (n,), (1, n))):
@@ -105,7 +94,7 @@ def _layer(
             raise ValueError(f"{op}: b must have shape {allowed}; got {b.shape}")
         b = mesh_types.reshape_tail(b, 0, n_shape)
     x = mesh_types.reshape_tail(x, rows, k_shape)
-    return Layer(x, w, b, index, k_shape, n_shape, transpose_w, dtype)
+    return Layer(x, w, b, index, k_shape, n_shape, bool(transpose_w), dtype)
 
 
 def _float_operands(
@@ -137,10 +126,7 @@ def fc(
 ) -> Layer:
     checks.activation("fc", activation)
     check_precision("fc", precision)
-    layer = _layer("fc", *_float_operands("fc", x, w, "w", b, preferred), **layout)
-    if isinstance(layer.w, QuantizedWeights) and layer.w._layout.quantize_activations:
-        checks.float_type("fc", "the result of quantize_activations", layer.dtype)
-    return layer
+    return _layer("fc", *_float_operands("fc", x, w, "w", b, preferred), **layout)
 
 
 def xw_plus_b(x: Any, w: Any, b: Any, transpose_w: Any) -> Layer:
