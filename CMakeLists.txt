@@ -14,8 +14,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 add_library(bfc_common INTERFACE)
 target_include_directories(bfc_common INTERFACE cpp)
+# A switch that leaves out one of the types would compute with the wrong one.
 target_compile_options(bfc_common INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${JAX_BIASFC_WERROR}>:-Werror>>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;$<$<BOOL:${JAX_BIASFC_WERROR}>:-Werror>>")
 
 add_subdirectory(cpp/cpu)
 if(JAX_BIASFC_TESTS)

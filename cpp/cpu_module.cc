@@ -1,8 +1,7 @@
 // jax_biasfc._cpu: hands out the CPU handlers, and a few facts about the build.
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/string_view.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,6 +9,7 @@
 
 #include "cpu/huge_pages.h"
 #include "cpu/run.h"
+#include "cpu/targets.h"
 #include "ffi/handlers.h"
 
 namespace bfc {
@@ -48,16 +48,20 @@ struct CpuBackend {
 
 NB_MODULE(_cpu, module) {
   using namespace bfc;
-  kernels = cpu::SupportedKernels().back();
+  kernels = cpu::KernelsOf("portable");  // until `configure` is called
   ffi::DefineHandlers<CpuBackend>(module);
-  module.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const cpu::Kernels* set : cpu::SupportedKernels()) names.push_back(set->name);
-    return names;
+  module.def("targets", [] {
+    nanobind::list rows;
+    for (const cpu::Target& target : cpu::Targets()) {
+      rows.append(nanobind::make_tuple(target.name, target.extends, target.kernels != nullptr));
+    }
+    return rows;
   });
-  module.def("configure", [](size_t instruction_set, int64_t threads, bool huge_pages) {
+  module.def("configure", [](std::string_view target, int64_t threads, bool huge_pages) {
+    const cpu::Kernels* const chosen = cpu::KernelsOf(target);
+    if (!chosen) throw nanobind::value_error("this CPU cannot run that target");
+    kernels = chosen;
     cpu::UseHugePages(huge_pages);
-    kernels = cpu::SupportedKernels().at(instruction_set);
     max_threads = std::max<int64_t>(threads, 1);
   });
 }

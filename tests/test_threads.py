@@ -61,7 +61,9 @@ def test_the_instruction_set_is_a_cap(run_all):
     with configured("portable"):
         assert ffi.instruction_set() == "portable"
         portable = run_all()
-    with configured("neon_dot" if "neon" in available else "avx512"):
+    with configured("avx512" if "neon" in available else "neon_dot"):
+        assert ffi.instruction_set() == "portable"  # all that two architectures have in common
+    with configured(available[-1]):
         assert ffi.instruction_set() == available[-1]
         # Wider vectors add in another order, which shows that the setting reaches the kernels.
         assert "avx2" not in available or run_all() != portable

@@ -2,12 +2,51 @@
 
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
-  huge_pages.cc instruction_sets.cc memory.cc run_channelwise.cc run_product.cc threads.cc)
+  huge_pages.cc memory.cc run_channelwise.cc run_product.cc targets.cc threads.cc)
 target_link_libraries(bfc_cpu PUBLIC bfc_common Threads::Threads)
 
-# Compiles kernels/ once more, in namespace `name`, over the vocabulary in isa/`header`. A set that
-# only adds integer instructions to another, named as its `floats`, shares that one's float kernels.
-function(bfc_instruction_set name floats header)
+if(APPLE AND CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+else()
+  set(processor ${CMAKE_SYSTEM_PROCESSOR})
+endif()
+string(REGEX REPLACE "^(AMD64|amd64)$" x86_64 processor "${processor}")
+string(REGEX REPLACE "^arm64$" aarch64 processor "${processor}")
+
+# Sets `flags` to the compiler options that allow `features`, or that emulate them for tests.
+function(bfc_feature_flags features)
+  list(TRANSFORM features PREPEND -DBFC_HAS_ OUTPUT_VARIABLE flags)
+  if(processor STREQUAL "aarch64" AND features)
+    list(JOIN features + extensions)
+    list(APPEND flags -march=armv8.2-a+${extensions})
+  else()
+    foreach(feature IN LISTS features)
+      if(JAX_BIASFC_EMULATE_AVX512 AND feature STREQUAL "avx512vnni")
+        list(APPEND flags -DBFC_EMULATE_VNNI)
+        target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATE_VNNI)
+      elseif(JAX_BIASFC_EMULATE_AVX512 AND NOT JAX_BIASFC_EMULATE_AVX512 STREQUAL "VNNI"
+             AND feature MATCHES "^avx512")
+        # At -O1 and above, GCC takes many minutes to split the wide vectors.
+        list(APPEND flags -DBFC_EMULATE_AVX512 -Wno-psabi -Og)
+        target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATE_AVX512)
+      else()
+        list(APPEND flags -m${feature})
+      endif()
+    endforeach()
+  endif()
+  set(flags ${flags} PARENT_SCOPE)
+endfunction()
+
+# Compiles kernels/ once more, for one line of targets.def. The features are the last arguments.
+function(bfc_target name architecture extends floats header tuning)
+  if(NOT architecture MATCHES "^(any|${processor})$")
+    return()
+  endif()
+  set(features ${features_of_${extends}} ${ARGN})
+  list(REMOVE_ITEM features true)
+  set(features_of_${name} ${features} PARENT_SCOPE)
+  bfc_feature_flags("${features}")
+
   add_library(bfc_${name} OBJECT
     kernels/int8_product.cc kernels/quantized_product.cc kernels/table.cc)
   if(name STREQUAL floats)
@@ -17,38 +56,16 @@ function(bfc_instruction_set name floats header)
   target_link_libraries(bfc_${name} PRIVATE bfc_common)
   target_compile_definitions(bfc_${name} PRIVATE
     BFC_ISA=${name} BFC_FLOAT_ISA=${floats} BFC_ISA_NAME="${name}"
-    BFC_ISA_HEADER="cpu/isa/${header}")
+    BFC_ISA_HEADER="cpu/isa/${header}.h" BFC_TUNING=${tuning})
   # Kernels say where they want a fused multiply-add: fc_int8 must round twice.
-  target_compile_options(bfc_${name} PRIVATE -ffp-contract=off -fno-exceptions ${ARGN})
+  target_compile_options(bfc_${name} PRIVATE -ffp-contract=off -fno-exceptions ${flags})
   target_sources(bfc_cpu PRIVATE $<TARGET_OBJECTS:bfc_${name}>)
 endfunction()
 
-if(APPLE AND CMAKE_OSX_ARCHITECTURES)
-  set(processor ${CMAKE_OSX_ARCHITECTURES})
-else()
-  set(processor ${CMAKE_SYSTEM_PROCESSOR})
-endif()
-
-bfc_instruction_set(portable portable portable.h)
-if(processor MATCHES "^(x86_64|AMD64|amd64)$")
-  set(flags -mavx2 -mfma -mf16c)
-  bfc_instruction_set(avx2 avx2 avx2.h ${flags})
-  if(JAX_BIASFC_EMULATE_AVX512 AND NOT JAX_BIASFC_EMULATE_AVX512 STREQUAL "VNNI")
-    # At -O1 and above, GCC takes many minutes to split the wide vectors.
-    list(APPEND flags -DBFC_EMULATE_AVX512 -Wno-psabi -Og)
-    target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATE_AVX512)
-  else()
-    list(APPEND flags -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  endif()
-  if(JAX_BIASFC_EMULATE_AVX512)
-    set(vnni -DBFC_EMULATE_VNNI)
-    target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATE_VNNI)
-  else()
-    set(vnni -mavx512vnni)
-  endif()
-  bfc_instruction_set(avx512bw avx512bw avx512.h ${flags})
-  bfc_instruction_set(avx512 avx512bw avx512.h ${flags} ${vnni} -DBFC_VNNI)
-elseif(processor MATCHES "^(aarch64|arm64)$")
-  bfc_instruction_set(neon neon neon.h)
-  bfc_instruction_set(neon_dot neon neon.h -march=armv8.2-a+dotprod)
-endif()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS targets.def)
+file(STRINGS targets.def lines REGEX "^BFC_TARGET")
+foreach(line IN LISTS lines)
+  string(REGEX MATCHALL "[A-Za-z0-9_]+" columns "${line}")
+  list(POP_FRONT columns)
+  bfc_target(${columns})
+endforeach()

@@ -12,10 +12,19 @@ char* Scratch::Reserve(int64_t bytes) {
 }
 
 int ElementBytes(Type type) {
-  return type == Type::kF64                          ? 8
-         : type == Type::kI8                         ? 1
-         : type == Type::kBF16 || type == Type::kF16 ? 2
-                                                     : 4;
+  switch (type) {
+    case Type::kI8:
+      return 1;
+    case Type::kBF16:
+    case Type::kF16:
+      return 2;
+    case Type::kF32:
+    case Type::kI32:
+      return 4;
+    case Type::kF64:
+      return 8;
+  }
+  __builtin_trap();
 }
 
 }  // namespace bfc::cpu

@@ -3,16 +3,11 @@
 
 #pragma once
 
-#include <vector>
-
 #include "cpu/kernel_table.h"
 #include "cpu/threads.h"
 #include "problems.h"
 
 namespace bfc::cpu {
-
-// The instruction sets that are built in and that this CPU can run, from slowest to fastest.
-std::vector<const Kernels*> SupportedKernels();
 
 void Run(const DenseProduct&, const Kernels&, Pool&);
 void Run(const Int8Product&, const Kernels&, Pool&);

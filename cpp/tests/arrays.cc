@@ -96,9 +96,11 @@ double Array::operator[](int64_t i) const {
       return data<int8_t>()[i];
     case Type::kI32:
       return data<int32_t>()[i];
-    default:
+    case Type::kBF16:
+    case Type::kF16:
       return Decode(data<uint16_t>()[i], type_);
   }
+  __builtin_trap();
 }
 
 void Array::Set(int64_t i, double value) {
@@ -115,7 +117,8 @@ void Array::Set(int64_t i, double value) {
     case Type::kI32:
       data<int32_t>()[i] = value;
       break;
-    default:
+    case Type::kBF16:
+    case Type::kF16:
       data<uint16_t>()[i] = Half(type_).Encode(value);
   }
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cpu/run.h"
+#include "cpu/targets.h"
 #include "tests/sweep.h"
 #include "tests/thread_pool.h"
 
@@ -44,10 +45,10 @@ int main(int argc, char** argv) {
 
   tests::ThreadPool pool(6);
   std::vector<tests::Backend> backends;
-  const cpu::Kernels* previous = nullptr;
-  for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
-    const bool shares_floats = previous && kernels->dense == previous->dense;
-    previous = kernels;
+  for (const cpu::Target& target : cpu::Targets()) {
+    const cpu::Kernels* const kernels = target.kernels;
+    if (!kernels) continue;
+    const bool shares_floats = target.floats != target.name;
     (supported += supported.empty() ? "" : ",") += kernels->name;
     if (!only.empty() && only != kernels->name) continue;
     const auto run = [&pool, kernels, shares_floats](const tests::Problem& problem, int variant) {

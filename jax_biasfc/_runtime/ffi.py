@@ -23,14 +23,6 @@ from jax_biasfc._base.formulas import ACTIVATIONS
 _PREFIX = "jax_biasfc_"
 # For each of JAX's platforms: our module, and XLA's name for the platform.
 _BACKENDS = {"cpu": ("jax_biasfc._cpu", "cpu"), "cuda": ("jax_biasfc._cuda", "CUDA")}
-_ALLOWED_BY = {
-    "portable": ("portable",),
-    "avx2": ("portable", "avx2"),
-    "avx512bw": ("portable", "avx2", "avx512bw"),
-    "avx512": ("portable", "avx2", "avx512bw", "avx512"),
-    "neon": ("portable", "neon"),
-    "neon_dot": ("portable", "neon", "neon_dot"),
-}
 _instruction_set = ""
 
 
@@ -71,7 +63,19 @@ def has_kernels(platform: str | None) -> bool:
 
 def instruction_sets() -> list[str]:
     """The instruction sets that this CPU can run, from slowest to fastest."""
-    return _modules["cpu"].instruction_sets()
+    return [name for name, _, runs_here in _modules["cpu"].targets() if runs_here]
+
+
+def _best_instruction_set(cap: str | None) -> str:
+    """The fastest that this CPU can run, among `cap` and those that it extends."""
+    available = instruction_sets()
+    extends = {name: base for name, base, _ in _modules["cpu"].targets()}
+    if cap and cap not in extends:
+        raise ValueError(f"JAX_BIASFC_ISA must be one of {', '.join(extends)}; got {cap!r}")
+    best = cap or available[-1]
+    while best not in available:
+        best = extends[best]
+    return best
 
 
 def instruction_set() -> str:
@@ -82,17 +86,14 @@ def instruction_set() -> str:
 def configure(settings: Mapping[str, str] = os.environ) -> None:
     """Applies the `JAX_BIASFC_*` variables, to compiled programs too."""
     global _instruction_set
-    cap, threads = settings.get("JAX_BIASFC_ISA"), settings.get("JAX_BIASFC_NUM_THREADS")
-    if cap and cap not in _ALLOWED_BY:
-        raise ValueError(f"JAX_BIASFC_ISA must be one of {', '.join(_ALLOWED_BY)}; got {cap!r}")
+    best = _best_instruction_set(settings.get("JAX_BIASFC_ISA"))
+    threads = settings.get("JAX_BIASFC_NUM_THREADS")
     if threads and not (threads.isdecimal() and int(threads) > 0):
         raise ValueError(f"JAX_BIASFC_NUM_THREADS must be a positive integer; got {threads!r}")
     if (pages := settings.get("JAX_BIASFC_HUGE_PAGES") or "1") not in ("0", "1"):
         raise ValueError(f"JAX_BIASFC_HUGE_PAGES must be 0 or 1; got {pages!r}")
-    names = instruction_sets()
-    best = max(i for i, name in enumerate(names) if not cap or name in _ALLOWED_BY[cap])
     _modules["cpu"].configure(best, min(int(threads or sys.maxsize), sys.maxsize), pages == "1")
-    _instruction_set = names[best]
+    _instruction_set = best
 
 
 configure()

@@ -9,13 +9,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// Twelve sums hide the latency of two FMA pipes, and leave four registers for operands.
-constexpr Tiles kFloatTiles = {{6, 2}, {6, 2}, {6, 2}, {2, 6}, {6, 2}, {2, 4}, 24, 128};
-// Integer sums have no latency to hide, and weights in L1 cost no instruction of their own. So the
-// best tile has one row of x, and spends two broadcasts on eight vectors.
-constexpr Tiles kIntTiles = {{1, 8}, {2, 4}, {5, 2}, {2, 4}, {1, 8}, {2, 4}, 12, 64};
-constexpr int kMemoryStreams = 8;
-
 // The additions are written in assembly to keep each sum in one register. Given intrinsics, GCC
 // moves sums about, and with all 16 registers in use it then spills them.
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) {

@@ -17,11 +17,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// 24 sums leave eight registers for operands. A multiplication can broadcast x by itself, so a tall
-// tile of one vector unpacks the fewest codes at no other cost.
-constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {16, 1}, {4, 2}, 48, 64};
-constexpr int kMemoryStreams = 4;
-
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
 
@@ -62,9 +57,7 @@ BFC_INLINE F32 Code<8>(U32 words, int i) {
   return F32((words >> 8 * i & 0xff) ^ 0x4b000080) - (0x1p23f + 128);
 }
 
-#if defined(BFC_VNNI)
-
-constexpr Tiles kIntTiles = {{6, 4}, {3, 4}, {6, 4}, {4, 6}, {8, 2}, {4, 2}, 24, 64};
+#if defined(BFC_HAS_avx512vnni)
 
 // vpdpbusd multiplies unsigned bytes by signed ones. Flipping the top bit adds 128.
 using IntX = U32;
@@ -82,8 +75,6 @@ BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
 
 #else
 
-constexpr Tiles kIntTiles = {{4, 4}, {3, 4}, {6, 4}, {4, 4}, {4, 2}, {4, 2}, 48, 64};
-
 BFC_INLINE U32 PairProducts(U32 u, U32 s) {
   return U32(_mm512_maddubs_epi16(__m512i(u), __m512i(s)));
 }
@@ -93,6 +84,6 @@ BFC_INLINE U32 AddPairs(U32 v) { return U32(_mm512_madd_epi16(__m512i(v), __m512
 
 }  // namespace bfc::cpu::BFC_ISA
 
-#if !defined(BFC_VNNI)
+#if !defined(BFC_HAS_avx512vnni)
 #include "cpu/isa/byte_pairs.h"
 #endif

@@ -10,11 +10,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// Four vectors span a panel, or a cache line of float32. 24 sums leave eight registers over.
-constexpr Tiles kFloatTiles = {{6, 4}, {6, 4}, {6, 4}, {4, 6}, {4, 4}, {2, 4}, 24, 128};
-constexpr Tiles kIntTiles = {{6, 4}, {4, 4}, {4, 4}, {4, 6}, {4, 4}, {2, 4}, 12, 64};
-constexpr int kMemoryStreams = 8;
-
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) {
   return F32(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }

@@ -8,11 +8,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// Sized for 16 registers and no fused multiply-add.
-constexpr Tiles kFloatTiles = {{4, 2}, {4, 2}, {3, 3}, {2, 4}, {2, 4}, {2, 4}, 24, 128};
-constexpr Tiles kIntTiles = {{2, 4}, {1, 4}, {3, 2}, {2, 3}, {2, 4}, {2, 4}, 12, 64};
-constexpr int kMemoryStreams = 8;
-
 BFC_INLINE F32 Madd(F32 a, F32 b, F32 c) { return a * b + c; }
 BFC_INLINE F64 Madd(F64 a, F64 b, F64 c) { return a * b + c; }
 

@@ -3,8 +3,6 @@
 //
 // Such a header defines `BFC_VECTOR_BYTES`, includes this, and then provides:
 //
-//   kFloatTiles, kIntTiles the largest register tile of each kernel, and where kernels hand over
-//   kMemoryStreams         how many runs of memory a core reads fastest side by side
 //   Madd(a, b, c)          a * b + c on F32 and F64
 //   Widen(p)               an F32 from BF16, F16 or int8_t elements
 //   HighHalves(v)          the top 16 bits of each lane of a U32
@@ -61,23 +59,6 @@ struct F16 {
 
 struct TwoParts {
   U32 first, second;
-};
-
-struct Tile {
-  int rows, width;
-};
-
-// The kernel of each is in kernels/, in the file of its name. For int8, the widths of `outer` and
-// `band` are multiples of 4.
-struct Tiles {
-  Tile outer;  // rows of x, and vectors of columns
-  Tile band;   // steps of the depth, and vectors of columns
-  Tile dot;    // rows of x, and columns
-  Tile lane;   // vectors of rows of x, and columns
-  Tile panel;  // rows of x, and vectors of columns
-  Tile flat;   // the same kernel with very few rows, which need more vectors to keep it busy
-  // With more rows of x than these, packing the weights pays.
-  int most_band_rows, most_lane_rows;
 };
 
 template <class V>

@@ -72,11 +72,22 @@ void StoreResults(const Product& p, const T* sums, const T* bias, int64_t count,
   const auto to = [&](auto* out) {
     Apply<false, T, T>(sums, nullptr, bias, p.activation, count, out + offset);
   };
-  if constexpr (std::is_same_v<T, float>) {
-    if (p.out.type == Type::kBF16) return to(static_cast<BF16*>(p.out.data));
-    if (p.out.type == Type::kF16) return to(static_cast<F16*>(p.out.data));
+  if constexpr (std::is_same_v<T, double>) {
+    to(static_cast<double*>(p.out.data));
+  } else {
+    switch (p.out.type) {
+      case Type::kF32:
+        return to(static_cast<float*>(p.out.data));
+      case Type::kBF16:
+        return to(static_cast<BF16*>(p.out.data));
+      case Type::kF16:
+        return to(static_cast<F16*>(p.out.data));
+      case Type::kF64:
+      case Type::kI8:
+      case Type::kI32:
+        Refused();
+    }
   }
-  to(static_cast<T*>(p.out.data));
 }
 
 // Part of a product's bias, or zeros if it has none. `to` is filled up to a whole vector.

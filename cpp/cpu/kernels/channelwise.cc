@@ -160,8 +160,11 @@ void WithTypes(Type narrow, Type other, Use use) {
       return half(F16{});
     case Type::kF64:
       return use(double{}, double{}, double{});
-    default:
+    case Type::kF32:
       return use(float{}, float{}, float{});
+    case Type::kI8:
+    case Type::kI32:
+      Refused();
   }
 }
 

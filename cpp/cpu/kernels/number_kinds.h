@@ -186,10 +186,9 @@ BFC_INLINE int64_t PreparedStride(const Block& block) {
   return RoundUp(block.depth, kDepthStep) / Kind::kDepth + 16;
 }
 
-// How many rows of x the lane kernel puts in a vector. A row in each of 16 lanes would waste many
-// of them, and leave too few sums to keep the multipliers busy.
+// How many rows of x the lane kernel puts in a vector.
 template <class Kind>
-constexpr int kLaneRows = kVectorBytes > 32 ? 4 : kLanes<typename Kind::Word>;
+constexpr int kLaneRows = Min(kTuning.rows_in_a_vector, kLanes<typename Kind::Word>);
 
 // Any kernel's layout of x fits in this many words.
 template <class Kind>

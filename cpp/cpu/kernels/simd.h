@@ -13,6 +13,7 @@
 #include BFC_ISA_HEADER
 #include "cpu/arithmetic.h"
 #include "cpu/kernel_table.h"
+#include "cpu/tuning.h"
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define BFC_UNROLL _Pragma("GCC unroll 16")
@@ -20,8 +21,16 @@
 namespace bfc::cpu::BFC_ISA {
 
 constexpr int kCacheLine = 64;
-// Most CPUs with AVX-512 have 1 MB or more of L2, which is far quicker than their L3.
-constexpr bool kLargeL2 = kVectorBytes > 32;
+
+// The figures of the CPU model that this target is compiled for, which tuning.h explains.
+constexpr Tuning kTuning = tuning::BFC_TUNING;
+constexpr Tiles kFloatTiles = kTuning.floats, kIntTiles = kTuning.integers;
+constexpr int kMemoryStreams = kTuning.memory_streams;
+constexpr bool kWeakPrefetcher = kTuning.weak_prefetcher, kLargeL2 = kTuning.large_l2;
+
+// For the cases of a switch that the handlers in ffi/ have already refused. Switches list those
+// cases and have no default, so that a new type fails to compile until each of them handles it.
+[[noreturn]] BFC_INLINE void Refused() { __builtin_trap(); }
 
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
@@ -47,8 +56,7 @@ BFC_INLINE void Prefetch(uintptr_t address) {
 }
 BFC_INLINE uintptr_t Address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
 
-// A core that is fastest with few streams also needs them prefetched, to keep enough lines coming.
-constexpr bool kWeakPrefetcher = kMemoryStreams < 8;
+// Prefetches a stream that is being read at `p`, on a core that needs the help.
 BFC_INLINE void KeepAhead(const void* p, int bytes = 2048) {
   if (kWeakPrefetcher) Prefetch(Address(p) + bytes);
 }
@@ -129,9 +137,12 @@ BFC_INLINE void WithElements(Input input, Use use) {
       return use(static_cast<const int8_t*>(input.data));
     case Type::kF32:
       return use(static_cast<const float*>(input.data));
-    default:
+    case Type::kF64:
       return use(static_cast<const T*>(input.data));
+    case Type::kI32:
+      break;
   }
+  Refused();
 }
 
 // Calls `use` with `value`, from 1 to kMax, as a compile-time constant.
