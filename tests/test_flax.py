@@ -314,6 +314,14 @@ def test_accelerate_carries_mutation_through(spelling):
     assert absorbed(ours, x) == [{"bias"}]
 
 
+def test_accelerate_reads_the_static_attributes_of_a_model():
+    model, traces = Stateful(), []
+    fast = bfc.accelerate(lambda m: traces.append(1) or repr(m.setting))
+    for model.setting in (1, True, (0.0,), (-0.0,), 1):
+        assert fast(model) == fast(nnx.clone(model)) == repr(model.setting)
+    assert len(traces) == 4
+
+
 def test_accelerate_refuses_mutation_that_it_would_lose():
     model, x = Stateful(), normal(4, 8)
     with pytest.raises(ValueError, match=r"closes over.*bfc\.nnx\.accelerate"):

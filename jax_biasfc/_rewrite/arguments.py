@@ -1,6 +1,7 @@
 """Splits what a function takes or returns into arrays, which are traced, and everything else."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,26 +13,56 @@ USE_NNX = "Use bfc.nnx.accelerate(model), which swaps the layers and traces noth
 _ARRAY, _OBJECT = object(), object()
 
 
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct)
+@functools.lru_cache(maxsize=1024)
+def _is_nnx_class(kind: type) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # Nobody holds its objects without having imported it.
+    return nnx is not None and issubclass(kind, nnx.Pytree | nnx.Variable)
 
 
 def is_nnx(node: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # Nobody holds its objects without having imported it.
-    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
+    kind: Any = type(node)
+    return _is_nnx_class(kind)
 
 
-@dataclasses.dataclass(frozen=True)
+def _mark(leaf: Any) -> Any:
+    """What stands for `leaf` in a skeleton."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf if leaf.dtype.kind in "OSUMmT" else _ARRAY
+    if isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct):
+        return _ARRAY
+    return _OBJECT if is_nnx(leaf) else leaf
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_jax_array_class(kind: type) -> bool:
+    return issubclass(kind, jax.Array)
+
+
+def _outline(tree: Any, data: list[Any]) -> Any:
+    """How a pytree's structure branches, as nested tuples. Its static data goes to `data`."""
+
+    def node(children: tuple[Any, ...], kept: Any) -> tuple[Any, ...]:
+        data.append(kept)
+        return children
+
+    return tree.walk(node, bool, [None] * tree.num_leaves)  # JAX insists on a function for leaves.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Skeleton:
-    """A pytree without its arrays. It is hashable if its other leaves are."""
+    """A pytree without its arrays."""
 
     tree: Any
     leaves: tuple[Any, ...]
-    types: tuple[type, ...]  # 1, 1.0 and True are equal, but trace differently
-    graph: Any = None  # the structure of the NNX objects, which may share variables
-    state: Any = None  # and that of their arrays, which come after all others
+    graph: Any  # the structure of the NNX objects, which may share variables
+    state: Any  # and that of their arrays, which come after all others
+    form: Any  # hashable: the branching, the classes of the nodes, and where the arrays go
+    untraced: list[Any]  # all else that it holds: other leaves, and the static data of its nodes
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether any leaf is no array."""
+        return any(leaf is not _ARRAY for leaf in self.leaves)
 
     def fill(self, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The pytree, and the NNX objects in it."""
@@ -55,12 +86,36 @@ def _split_objects(objects: list[Any]) -> tuple[Any, Any, list[Any]]:
 
 def split(tree: Any) -> tuple[Skeleton, list[Any], list[Any]]:
     """The skeleton of `tree`, its arrays, and its NNX objects."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=is_nnx)
-    kept = tuple(_ARRAY if _is_array(v) else _OBJECT if is_nnx(v) else v for v in leaves)
-    arrays = [leaf for leaf, mark in zip(leaves, kept, strict=True) if mark is _ARRAY]
-    objects = [leaf for leaf, mark in zip(leaves, kept, strict=True) if mark is _OBJECT]
+    classes: list[type] = []
+
+    def is_leaf(node: Any) -> bool:
+        kind: Any = type(node)
+        classes.append(kind)
+        return _is_nnx_class(kind)
+
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_leaf)
+    # Decoding comes here for every token, with hundreds of arrays, so those take a short way.
+    unseen = set(filter(_is_jax_array_class, set(classes)))
+    kept, others = [_ARRAY] * len(leaves), []
+    for i in [i for i, leaf in enumerate(leaves) if type(leaf) not in unseen]:
+        kept[i] = _mark(leaves[i])
+        if kept[i] is _ARRAY:  # Whether it is JAX's or NumPy's makes no difference to the trace.
+            unseen.add(type(leaves[i]))
+        else:
+            others.append(i)
+    arrays = leaves.copy()
+    for i in reversed(others):
+        del arrays[i]
+    objects = [leaves[i] for i in others if kept[i] is _OBJECT]
+    untraced = [kept[i] for i in others]
+    nodes = tuple([kind for kind in classes if kind not in unseen])
+    form = [nodes, tuple(others), _outline(structure, untraced)]
     graph, state, inside = _split_objects(objects)
-    return Skeleton(structure, kept, tuple(map(type, kept)), graph, state), arrays + inside, objects
+    if objects:
+        form.append(_outline(state, untraced))
+        untraced.append(graph)
+    skeleton = Skeleton(structure, tuple(kept), graph, state, tuple(form), untraced)
+    return skeleton, arrays + inside, objects
 
 
 def changes(skeleton: Skeleton, arrays: Sequence[Any], objects: list[Any]) -> dict[int, Any]:

@@ -9,8 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jax_biasfc._rewrite import arguments
+from jax_biasfc._rewrite import arguments, leaks
 from jax_biasfc._rewrite.arguments import Skeleton
+from jax_biasfc._rewrite.programs import Programs
 from jax_biasfc._rewrite.report import Explanation
 from jax_biasfc._rewrite.rewrite import Rewriter
 
@@ -19,14 +20,12 @@ _Result = TypeVar("_Result")
 
 
 def _unbound(op: str, fun: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """Makes a model, or a method's object, an argument: its arrays are then read at every call."""
+    """Makes a callable object, or a method's, an argument: it is then read at every call."""
     if not callable(fun):
         raise TypeError(f"{op}: fun must be callable; got a {type(fun).__name__}")
     if inspect.ismethod(fun):
         return fun.__func__, (fun.__self__,)
-    if arguments.is_nnx(fun) or not jax.tree_util.all_leaves([fun]):
-        return operator.call, (fun,)
-    return fun, ()
+    return (fun, ()) if inspect.isfunction(fun) else (operator.call, (fun,))
 
 
 def _run(rewriter: Rewriter, fun: Callable[..., Any], skeleton: Skeleton, arrays: list[Any]) -> Any:
@@ -34,7 +33,9 @@ def _run(rewriter: Rewriter, fun: Callable[..., Any], skeleton: Skeleton, arrays
 
     def traced(arrays: list[Any]) -> Any:
         (args, kwargs), objects = skeleton.fill(arrays)
-        result, outputs, _ = arguments.split(fun(*args, **kwargs))
+        with leaks.refused_in(skeleton.untraced) as foreign:
+            result, outputs, _ = arguments.split(fun(*args, **kwargs))
+        leaks.check_result(result.untraced, foreign)
         return _Box(result), outputs, arguments.changes(skeleton, arrays, objects)
 
     foreign_mutation = getattr(sys.modules.get("flax.errors"), "TraceContextError", ())
@@ -56,14 +57,6 @@ class _Box:
         self.skeleton = skeleton
 
 
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
 def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
     """The same function, with its dense products sent through `fc` where that is faster.
 
@@ -71,8 +64,8 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
     Results change by rounding only. `explain` shows what became of each product.
 
     As under `jax.jit`, `fun` is traced and compiled once for each signature. Arrays are traced.
-    Other arguments pass through, and are part of the signature. New values that `fun` gives the
-    variables of an NNX model among its arguments reach the caller's model.
+    Other arguments pass through, and all that they hold is part of the signature. New values that
+    `fun` gives the variables of an NNX model among its arguments reach the caller's model.
     """
     function, head = _unbound("accelerate", fun)
 
@@ -80,15 +73,12 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
         return _run(Rewriter(), function, skeleton, arrays)
 
     # One for each function, so that its programs and constants are freed along with it.
-    compiled = jax.jit(accelerated, static_argnums=0, inline=True)
+    programs = Programs(accelerated)
 
     @functools.wraps(fun, updated=())
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
         skeleton, arrays, objects = arguments.split(((*head, *args), kwargs))
-        if _is_hashable(skeleton):
-            box, outputs, changed = compiled(skeleton, arrays)
-        else:  # It may have changed since the last call, and nothing would tell.
-            box, outputs, changed = jax.jit(lambda a: accelerated(skeleton, a), inline=True)(arrays)
+        box, outputs, changed = programs(skeleton, arrays)
         arguments.update(skeleton, arrays, objects, changed)
         return box.skeleton.fill(outputs)[0]
 

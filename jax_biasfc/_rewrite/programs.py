@@ -1,0 +1,87 @@
+"""Keeps the compiled programs of one function, and decides when one of them still holds."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_biasfc._rewrite.arguments import Skeleton
+from jax_biasfc._rewrite.snapshot import Snapshot
+
+# Takes a skeleton and its arrays. The first of its results has the `skeleton` of the user's result.
+Function = Callable[[Skeleton, list[Any]], Any]
+
+_MOST_PROGRAMS = 4096
+# Fewer of those that hold arrays from the arguments as constants, as each keeps its arrays alive.
+_MOST_WITH_CONSTANTS = 256
+
+
+class _Unkeyed:
+    """Hands a skeleton to `jax.jit` as a static argument that is no part of its cache's key."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton = skeleton
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Unkeyed)
+
+
+class _Program:
+    """The function for one state of its untraced arguments, and for arrays of any shapes."""
+
+    def __init__(self, function: Function, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        # For each trace, the objects in its result, which every call returns, as they first were.
+        results: list[tuple[list[Any], Any]] = []
+
+        def accelerated(current: _Unkeyed, arrays: list[Any]) -> Any:
+            output = function(current.skeleton, arrays)
+            returned = output[0].skeleton.untraced
+            # The nodes of a pytree are made anew for each call, but its other leaves are not.
+            if output[0].skeleton.has_objects:
+                results.append((returned, Snapshot(returned).key))
+            return output
+
+        self._results = results
+        self.run = jax.jit(accelerated, static_argnums=0, inline=True)
+
+    def is_intact(self) -> bool:
+        """False once someone has changed an object that the program returns."""
+        return all(Snapshot(returned).key == key for returned, key in self._results)
+
+
+class Programs:
+    """`function`, jitted, and traced again whenever anything in its skeleton has changed."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._programs: dict[Any, _Program] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
+        snapshot = Snapshot(skeleton.untraced)
+        key = skeleton.form, snapshot.key
+        program = self._programs.get(key)
+        if program is None or not program.is_intact():
+            program = _Program(self._function, snapshot)
+            # A tracer of a transformation around us must not outlive it in a program's constants.
+            if snapshot.is_complete and not snapshot.tracers:
+                with self._lock:
+                    self._make_room(snapshot)
+                    self._programs[key] = program
+        return program.run(_Unkeyed(skeleton), arrays)
+
+    def _make_room(self, new: Snapshot) -> None:
+        """Drops the oldest programs, and those that hold arrays which their objects have lost."""
+        programs = self._programs
+        if new.arrays:
+            holding = [(key, old) for key, old in programs.items() if old.snapshot.arrays]
+            for age, (key, old) in enumerate(reversed(holding), 1):
+                if age >= _MOST_WITH_CONSTANTS or new.supersedes(old.snapshot):
+                    del programs[key]
+        if len(programs) >= _MOST_PROGRAMS:
+            del programs[next(iter(programs))]
