@@ -180,3 +180,9 @@ def test_one_device_pays_nothing_for_sharding():
     text = step.lower(X, W, B).as_text()
     assert "jax_biasfc_dense" in text
     assert "sdy." not in text and "Partitioning" not in text
+
+
+def test_the_formula_takes_a_batch_axis_s_sharding_from_either_side(explicit):
+    a, x = normal(4, 8, 16), normal(4, 16)
+    y = jax.eval_shape(bfc.reference.gemv, explicit(a, "a"), explicit(x, ""))
+    assert y.sharding.spec == P("a", None)

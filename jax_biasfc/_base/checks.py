@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_biasfc._base import dtypes, formulas, mesh_types
+from jax_biasfc._base import dtypes, formulas
 from jax_biasfc._base.dtypes import DType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -113,20 +113,27 @@ def operand(value: Array, result: DType, *, keep: Collection[DType] = ()) -> Arr
     return jax.lax.convert_element_type(value, target)
 
 
-def wants_reference(op: str, implementation: Any, result: DType, *sharded: Any) -> bool:
-    """Whether the call bypasses the primitive. `sharded` holds its operands and `out_sharding`."""
-    one_of(op, "implementation", implementation, (None, "native", "xla"))
-    if dtypes.is_complex(result) and implementation == "native":
-        raise TypeError(
-            f"{op}: implementation='native' needs real types; got {result}. "
-            "Use implementation=None."
-        )
-    if (deferred := mesh_types.defers_sums(*sharded)) and implementation == "native":
-        raise ValueError(
-            f"{op}: implementation='native' takes no sharding that is marked reduced or "
-            "unreduced. Use implementation=None."
-        )
-    return implementation == "xla" or dtypes.is_complex(result) or deferred
+def float_operands(
+    op: str, x: Array, w: Any, b: Any, preferred: Any
+) -> tuple[Array, Any, Array | None, DType]:
+    """A product's operands, in types that kernels read, and its result's type.
+
+    `w` is an array, or quantized weights, which pass as they are.
+    """
+    b = None if b is None else array(op, "b", b)
+    result = result_type(op, preferred, x, w, b)
+    w = operand(w, result, keep=[dtypes.INT8]) if isinstance(w, Array) else w
+    return operand(x, result), w, None if b is None else operand(b, result), result
+
+
+def precision(op: str, value: Any) -> None:
+    """Rejects what `lax.dot_general` would, also when a kernel does the product."""
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    try:
+        if value is not None:
+            jax.eval_shape(lambda v: jax.lax.dot(v, v, precision=value), vector)
+    except ValueError as error:
+        raise ValueError(f"{op}: precision={value!r} is not valid. {error}") from None
 
 
 def matrix_split(op: str, shape: tuple[int, ...], w_num_col_dims: Any) -> int:

@@ -1,4 +1,4 @@
-"""Steps in plain `jax.numpy` that the references and the primitive's XLA path both take."""
+"""Steps in plain `jax.numpy` that the formulas of several ops share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

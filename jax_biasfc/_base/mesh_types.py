@@ -44,6 +44,12 @@ def named(mesh: AnyMesh, axes: Iterable[MeshAxes]) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*(names or None for names in axes)))
 
 
+def with_axes(sharding: NamedSharding, axes: Iterable[MeshAxes]) -> NamedSharding:
+    """`sharding` for an array with other axes. It keeps any `reduced` or `unreduced` mark."""
+    partitions = tuple(names or None for names in axes)
+    return NamedSharding(sharding.mesh, sharding.spec.update(partitions=partitions))
+
+
 def defers_sums(*values: Any) -> bool:
     """Whether any of these arrays and shardings is marked `reduced` or `unreduced`."""
 
@@ -87,7 +93,7 @@ def checked(op: str, sharding: Any, shape: Sequence[int]) -> NamedSharding | Non
             f"{op}: out_sharding={spec} must divide the result's shape {tuple(shape)} evenly on a "
             f"mesh of {dict(mesh.shape)}"
         )
-    return named(mesh, axes) if mesh.explicit_axes else None
+    return with_axes(NamedSharding(mesh, spec), axes) if mesh.explicit_axes else None
 
 
 def reshard(array: Array, sharding: NamedSharding | None) -> Array:
@@ -100,12 +106,6 @@ def broadcast_like(array: Array, aval: Any) -> Array:
     """Broadcasts an array of `aval`'s rank to its shape and its sharding."""
     sharding = explicit(aval, mesh_of(aval, array))
     return lax.broadcast_in_dim(array, aval.shape, range(aval.ndim), out_sharding=sharding)
-
-
-def trailing_like(array: Array, other: Array) -> Array:
-    """Shards `array` like the last axes of `other`, which it is about to be broadcast against."""
-    mesh, axes = mesh_of(other), axes_of(other)[other.ndim - array.ndim :]
-    return reshard(array, named(mesh, axes)) if mesh.explicit_axes else array
 
 
 def regrouped(mesh: AnyMesh, names: MeshAxes, shape: Sequence[int]) -> list[MeshAxes]:

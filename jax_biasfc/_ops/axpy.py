@@ -3,14 +3,12 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_biasfc import reference
 from jax_biasfc._base import axes, checks
-from jax_biasfc._ops import channelwise_arguments as channelwise
-from jax_biasfc._ops.eager import native_when_alone
 from jax_biasfc._primitive.channelwise import Channelwise
+from jax_biasfc._runtime import policy
 
 
-@native_when_alone
+@policy.native_when_alone
 @checks.jitted
 def axpy(
     scale: ArrayLike,
@@ -31,15 +29,44 @@ def axpy(
         channel_axis: where C is in `x`. Ignored if `scale` has `x`'s rank.
         activation, implementation: as in `fc`.
     """
-    args = channelwise.axpy(scale, x, y, channel_axis, activation)
-    if checks.wants_reference("axpy", implementation, args.dtype, scale, x, y):
-        return reference.axpy(scale, x, y, channel_axis=channel_axis, activation=activation)
-    letters = axes.fresh(args.x.ndim)
-    channels = "".join(letters[i] for i in args.axes)
+    op = "axpy"
+    scale = checks.array(op, "scale", scale)
+    x, y = checks.array(op, "x", x), checks.array(op, "y", y)
+    checks.activation(op, activation)
+    if x.ndim < 2:
+        raise ValueError(f"{op}: x must have rank 2 or more; got shape {x.shape}")
+    if y.shape != x.shape:
+        raise ValueError(f"{op}: y must have x's shape {x.shape}; got {y.shape}")
+    dtype = checks.result_type(op, None, scale, x, y)
+    scale, along = _scale_axes(scale, x, channel_axis)
+    letters = axes.fresh(x.ndim)
+    operands = {
+        "x": (checks.operand(x, dtype), letters),
+        "y": (checks.operand(y, dtype), letters),
+        "scale": (checks.operand(scale, dtype), "".join(letters[i] for i in along)),
+    }
     return Channelwise.apply(
-        {"x": (args.x, letters), "y": (args.y, letters), "scale": (args.values, channels)},
-        (args.dtype, letters),
-        name="axpy",
-        activation=activation,
-        implementation=implementation,
+        operands, (dtype, letters), name=op, activation=activation, implementation=implementation
     )
+
+
+def _scale_axes(scale: Array, x: Array, channel_axis: int) -> tuple[Array, tuple[int, ...]]:
+    """`scale` without the axes that broadcast, and the axes of `x` that it then lies along."""
+    op = "axpy"
+    if scale.ndim == x.ndim:
+        along = tuple(i for i, size in enumerate(scale.shape) if size != 1)
+        if any(scale.shape[i] != x.shape[i] for i in along):
+            raise ValueError(
+                f"{op}: scale of shape {scale.shape} must broadcast to x's shape {x.shape}"
+            )
+        return scale.squeeze([i for i in range(x.ndim) if i not in along]), along
+    context = f"x of shape {x.shape}"
+    channel = checks.bounded(op, "channel_axis", channel_axis, -x.ndim, x.ndim - 1, context)
+    if channel % x.ndim == 0:
+        raise ValueError(f"{op}: channel_axis must not be the batch axis; got {channel_axis}")
+    if scale.shape != (needed := (x.shape[0], x.shape[channel])):
+        raise ValueError(
+            f"{op}: scale must be [N, C] = {needed} for {context} and channel_axis="
+            f"{channel_axis}, or have x's rank; got shape {scale.shape}"
+        )
+    return scale, (0, channel % x.ndim)

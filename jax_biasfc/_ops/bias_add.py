@@ -3,14 +3,12 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_biasfc import reference
 from jax_biasfc._base import axes, checks
-from jax_biasfc._ops import channelwise_arguments as channelwise
-from jax_biasfc._ops.eager import native_when_alone
 from jax_biasfc._primitive.channelwise import Channelwise
+from jax_biasfc._runtime import policy
 
 
-@native_when_alone
+@policy.native_when_alone
 @checks.jitted
 def bias_add(
     x: ArrayLike,
@@ -31,14 +29,28 @@ def bias_add(
             again. Otherwise XLA copies `x` first, so values never change.
         activation, implementation: as in `fc`.
     """
-    args = channelwise.bias_add(x, b, axis, activation, in_place)
-    if checks.wants_reference("bias_add", implementation, args.dtype, x, b):
-        return reference.bias_add(x, b, axis=axis, activation=activation)
-    letters = axes.fresh(args.x.ndim)
+    op = "bias_add"
+    x, b = checks.array(op, "x", x), checks.array(op, "b", b)
+    checks.activation(op, activation)
+    checks.flag(op, "in_place", in_place)
+    if b.ndim > x.ndim:
+        raise ValueError(f"{op}: b of shape {b.shape} has more axes than x of shape {x.shape}")
+    start = x.ndim - b.ndim
+    if axis is not None and b.ndim:
+        start = checks.bounded(op, "axis", axis, -x.ndim, x.ndim - 1, f"x of shape {x.shape}")
+        start %= x.ndim
+    if b.shape != (needed := x.shape[start : start + b.ndim]):
+        raise ValueError(
+            f"{op}: b must have the shape {needed} of x's axes from axis {start} on, with x of "
+            f"shape {x.shape}; got {b.shape}. A size of 1 does not broadcast."
+        )
+    dtype = checks.result_type(op, None, x, b)
+    x, b = checks.operand(x, dtype), checks.operand(b, dtype)
+    letters = axes.fresh(x.ndim)
     return Channelwise.apply(
-        {"x": (args.x, letters), "b": (args.values, "".join(letters[i] for i in args.axes))},
-        (args.dtype, letters),
-        name="bias_add",
+        {"x": (x, letters), "b": (b, letters[start : start + b.ndim])},
+        (dtype, letters),
+        name=op,
         activation=activation,
         in_place=bool(in_place),
         implementation=implementation,

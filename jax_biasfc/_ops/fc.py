@@ -1,15 +1,20 @@
-"""`fc` and `xw_plus_b`. Their backward rule is `Product.backward`."""
+"""`fc`, and `xw_plus_b`, which is `fc` under ND4J's rules for shapes.
+
+Both check their arguments and make a `Product`. In `_primitive/product.py`, its `formula` is the
+XLA path, its `kernel` the custom call, and its `backward` the gradient.
+"""
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_biasfc import reference
 from jax_biasfc._base import checks
+from jax_biasfc._base.dtypes import DType
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._ops import product_arguments as products
-from jax_biasfc._ops.layer import apply
+from jax_biasfc._ops import quantized_layer
+from jax_biasfc._ops.layer import Layer, checked_layer
 from jax_biasfc._primitive.product import Product
 
 
@@ -49,19 +54,20 @@ def fc(
     Returns:
         An array with `x`'s leading axes, then `w`'s output axes.
     """
-    layout: dict[str, Any] = {
-        "transpose_w": transpose_w,
-        "x_num_col_dims": x_num_col_dims,
-        "w_num_col_dims": w_num_col_dims,
-        "w_index": w_index,
-    }
-    options = {"activation": activation, "precision": precision, "out_sharding": out_sharding}
-    layer = products.fc(x, w, b, activation, precision, preferred_element_type, **layout)
-    if checks.wants_reference("fc", implementation, layer.dtype, x, w, b, out_sharding):
-        return reference.fc(
-            x, w, b, preferred_element_type=preferred_element_type, **layout, **options
-        )
-    return apply(Product, layer, name="fc", implementation=implementation, **options)
+    op = "fc"
+    checks.activation(op, activation)
+    checks.precision(op, precision)
+    x, w = checks.array(op, "x", x), _weights(op, w)
+    x, w, b, dtype = checks.float_operands(op, x, w, b, preferred_element_type)
+    return _multiply(
+        checked_layer(op, x, w, b, transpose_w, x_num_col_dims, w_num_col_dims, w_index),
+        dtype,
+        name=op,
+        activation=activation,
+        precision=precision,
+        out_sharding=out_sharding,
+        implementation=implementation,
+    )
 
 
 @checks.jitted
@@ -82,9 +88,27 @@ def xw_plus_b(
         b: `[N]` or `[1, N]`.
         transpose_w, out_sharding, implementation: as in `fc`.
     """
-    layer = products.xw_plus_b(x, w, b, transpose_w)
-    if checks.wants_reference("xw_plus_b", implementation, layer.dtype, x, w, b, out_sharding):
-        return reference.xw_plus_b(x, w, b, transpose_w=transpose_w, out_sharding=out_sharding)
-    return apply(
-        Product, layer, name="xw_plus_b", implementation=implementation, out_sharding=out_sharding
+    op = "xw_plus_b"
+    x, w, b = checks.array(op, "x", x), _weights(op, w), checks.array(op, "b", b)
+    x, matrix, bias, dtype = checks.float_operands(op, x, w, b, None)
+    if x.ndim not in (1, 2):
+        raise ValueError(f"{op}: x must have rank 1 or 2; got shape {x.shape}")
+    if matrix.ndim != 2:
+        raise ValueError(f"{op}: w must have rank 2; got shape {matrix.shape}")
+    layer = checked_layer(op, jnp.atleast_2d(x), matrix, bias, transpose_w)
+    return _multiply(
+        layer, dtype, name=op, out_sharding=out_sharding, implementation=implementation
     )
+
+
+def _weights(op: str, w: Any) -> Array | QuantizedWeights:
+    if unwrap := getattr(w, "__jax_array__", None):  # An NNX variable may hold quantized weights.
+        w = unwrap()
+    return w if isinstance(w, QuantizedWeights) else checks.array(op, "w", w)
+
+
+def _multiply(layer: Layer, dtype: DType, **options: Any) -> Array:
+    if isinstance(layer.w, QuantizedWeights):
+        return quantized_layer.apply(layer.x, layer.w, layer.b, layer.index, dtype, **options)
+    operands, result = layer.lettered()
+    return Product.apply(operands, (dtype, result), **options)

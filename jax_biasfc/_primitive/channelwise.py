@@ -49,9 +49,13 @@ class Channelwise(Op):
         z = self.tangent_term("x", operands, wide) + addend
         return [formulas.activate(z, self.activation, self.dtype)]
 
+    @property
+    def target(self) -> str:
+        return "bias_add" if "b" in self.letters else "axpy"
+
     def native(self, operands: Operands) -> list[Array]:
         sizes, wide = self.sizes(operands), self.arithmetic(operands)
-        target, channel = ("bias_add", "b") if "b" in operands else ("axpy", "scale")
+        channel = "b" if "b" in operands else "scale"
         small = _per_channel_sizes(self.result, self.letters[channel], sizes)
         written = dtypes.kernel_result(self.dtype, wide)
         read = _shared_type({operands[name].dtype for name in self._full_sized}, wide)
@@ -63,7 +67,7 @@ class Channelwise(Op):
         ]
         values = operands[channel].astype(wide)
         (y,) = ffi.call(
-            target,
+            self.target,
             [*full, axes.spread(values, self.letters[channel], self.result, small)],
             [(full[0].shape, written)],
             aliases={0: 0} if self.in_place and read == written else None,
@@ -118,6 +122,10 @@ class ChannelSum(Op):
             for value, (dtype, target) in zip(results, self.outputs, strict=True)
         ]
 
+    @property
+    def target(self) -> str:
+        return "axpy_grad" if "factor" in self.letters else "bias_grad"
+
     def native(self, operands: Operands) -> list[Array]:
         sizes, wide, letters = self.sizes(operands), self.arithmetic(operands), self._all_letters
         small = _per_channel_sizes(letters, self.result, sizes)
@@ -128,7 +136,7 @@ class ChannelSum(Op):
 
         g_type = dtypes.kernel_result(operands["g"].dtype, wide)
         if "factor" not in operands:
-            results = ffi.call("bias_grad", [full("g", g_type)], [sums])
+            results = ffi.call(self.target, [full("g", g_type)], [sums])
         else:
             # The second result is stored in the factor's type, and `g` has that type or a wide one.
             types = {operands["factor"].dtype, *(dtype for dtype, _ in self.outputs[1:])}
@@ -136,7 +144,7 @@ class ChannelSum(Op):
             g, x = full("g", g_type if g_type == x_type else wide), full("factor", x_type)
             scale = full("scale", wide, small) if "scale" in operands else None
             dx = ((0,) if scale is None else x.shape, x_type)
-            results = ffi.call("axpy_grad", [g, x, scale], [sums, dx])
+            results = ffi.call(self.target, [g, x, scale], [sums, dx])
         return [
             axes.sum_to(value, letters, target).astype(dtype)
             for value, (dtype, target) in zip(results, self.outputs, strict=False)

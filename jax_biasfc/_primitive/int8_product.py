@@ -29,15 +29,22 @@ class Int8Product(Product):
         b, scale = (self.aligned(operands, n) if n in operands else None for n in self.ADDENDS)
         return formulas.requantize(sums, b, scale, self.activation, self.rounding, self.dtype)
 
+    def formula(self, operands: Operands) -> list[Array]:
+        return [self.finished(self.sums(operands, dtypes.INT32), operands)]
+
+    @property
+    def target(self) -> str:
+        return "int8"
+
     def fused(self, operands: Operands) -> Self:
-        # Only XLA's own gelu and silu match the reference to the last bit.
+        # Only XLA's own gelu and silu match the formula to the last bit.
         exact = self.activation not in ("gelu", "silu")
         stored = self.dtype in (dtypes.INT32, dtypes.INT8, dtypes.FLOAT32, *dtypes.NARROW_FLOATS)
         return self if exact and stored else self.bare(dtypes.INT32)
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
         return ffi.call(
-            "int8",
+            self.target,
             [flat.get(name) for name in ("x", "w", "index", "b", "scale")],
             [(shape, self.dtype)],
             transpose_w=transposed,

@@ -1,8 +1,8 @@
-"""Chooses between a kernel and XLA, once the platform and the devices are known."""
+"""Lowers the primitive: tells the policy of the program, and emits what it decides."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -13,32 +13,28 @@ from jax.sharding import ManualAxisType
 from jax_biasfc._base import axes, mesh_types
 from jax_biasfc._primitive import auto_sharding, sharding
 from jax_biasfc._primitive.op import Op, Operands
-from jax_biasfc._runtime import ffi, policy
+from jax_biasfc._runtime import policy
 
 
 def _formula(op: Op, operands: Operands) -> list[Array]:
     return op.formula(operands)
 
 
-def _kernel_if_faster(platform: str | None, op: Op, operands: Operands) -> list[Array]:
-    if op.implementation == "native" or policy.choose(op.work(operands), platform).native:
-        return op.native(operands)
-    return op.formula(operands)
+def _as_decided(platform: str | None, op: Op, operands: Operands) -> list[Array]:
+    native = policy.decide(op, operands, platform).native
+    return op.native(operands) if native else op.formula(operands)
 
 
-def _could_be_faster(platform: str | None, op: Op, avals: Operands, devices: int) -> bool:
-    """Whether the policy takes a kernel for the whole op, or with any one letter split."""
+def _possible_parts(op: Op, avals: Operands, devices: int) -> Iterator[Operands]:
+    """A device's operands if XLA splits any one letter among `devices`, or splits none."""
 
-    def shard(name: str, split: str) -> Any:
+    def part(name: str, split: str) -> Any:
         sizes = zip(op.letters[name], avals[name].shape, strict=True)
         shape = [-(-size // devices) if letter == split else size for letter, size in sizes]
         return jax.ShapeDtypeStruct(shape, avals[name].dtype)
 
-    letters = axes.without("".join(op.sizes(avals)), axes.STACK + axes.LANE)
-    return any(
-        policy.choose(op.work({name: shard(name, split) for name in avals}), platform).native
-        for split in (*letters, "")
-    )
+    for split in (*axes.without("".join(op.sizes(avals)), axes.STACK + axes.LANE), ""):
+        yield {name: part(name, split) for name in avals}
 
 
 def _unassigned_devices(context: Any) -> int:
@@ -46,16 +42,6 @@ def _unassigned_devices(context: Any) -> int:
     if isinstance(context, mlir.SPMDAxisContext):
         return context.mesh.size // mesh_types.devices_along(context.mesh, context.manual_axes)
     return context.num_devices
-
-
-def _check_platform(platform: str | None, ctx: mlir.LoweringRuleContext, op: Op) -> None:
-    if op.implementation == "native" and not ffi.has_kernels(platform):
-        raise ValueError(
-            f"{op.name}: implementation='native' has no kernels for "
-            f"{platform or ' or '.join(ctx.platforms or ctx.module_context.platforms)} in this "
-            "build of jax_biasfc. Use implementation=None, or for an NVIDIA GPU reinstall with "
-            "-Ccmake.define.JAX_BIASFC_CUDA=ON."
-        )
 
 
 def _auto_obstacle(module: mlir.ModuleContext, mesh: Any, devices: int) -> str | None:
@@ -72,9 +58,7 @@ def _auto_obstacle(module: mlir.ModuleContext, mesh: Any, devices: int) -> str |
 def lower(
     platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, op: Op
 ) -> Sequence[Any]:
-    _check_platform(platform, ctx, op)
-    module, native = ctx.module_context, op.implementation == "native"
-    mesh = ctx.avals_out[0].sharding.mesh
+    module, mesh = ctx.module_context, ctx.avals_out[0].sharding.mesh
     if mesh.manual_axes:
         # Derivatives are taken by now, so it no longer matters which operands vary.
         avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
@@ -83,26 +67,24 @@ def lower(
     def emit(fun: Callable[..., list[Array]], *arguments: Any) -> Sequence[Any]:
         return mlir.lower_fun(lambda *operands: fun(*arguments, *operands))(ctx, *values)
 
-    run: sharding.Run = functools.partial(_kernel_if_faster, platform)
     auto = _unassigned_devices(module.axis_context)
     auto //= mesh_types.devices_along(mesh, mesh.explicit_axes)
-    if module.lowering_parameters.for_export and not native:
-        run = _formula  # An exported program must run without this library.
+    program = policy.Program(
+        platform=platform,
+        platform_names=platform or " or ".join(ctx.platforms or module.platforms),
+        exported=module.lowering_parameters.for_export,
+        obstacle=_auto_obstacle(module, mesh, auto) if auto > 1 else None,
+    )
+    parts = _possible_parts(op, op.named(ctx.avals_in), auto) if auto > 1 else ()
+    run: sharding.Run = functools.partial(_as_decided, platform)
+    if not policy.may_take_kernel(op, program, parts):
+        run = _formula
     elif auto > 1:
-        obstacle = _auto_obstacle(module, mesh, auto)
-        if obstacle and native:
-            raise ValueError(
-                f"{op.name}: implementation='native' cannot run {obstacle}. Make every mesh axis "
-                "explicit or manual, or use implementation=None."
-            )
-        if obstacle or not (native or _could_be_faster(platform, op, op.named(ctx.avals_in), auto)):
-            run = _formula
-        else:
-            # custom_partitioning needs devices, but only to number the shards.
-            devices = tuple(cast(Any, module.backend).devices()[:auto])
-            context = mlir.ShardingContext(auto, devices)
-            ctx = ctx.replace(module_context=dataclasses.replace(module, axis_context=context))
-            return emit(auto_sharding.on_auto_axes, op, run, devices)
+        # custom_partitioning needs devices, but only to number the shards.
+        devices = tuple(cast(Any, module.backend).devices()[:auto])
+        context = mlir.ShardingContext(auto, devices)
+        ctx = ctx.replace(module_context=dataclasses.replace(module, axis_context=context))
+        return emit(auto_sharding.on_auto_axes, op, run, devices)
     if mesh.explicit_axes:
         return emit(sharding.on_explicit_axes, op, run, ctx.avals_out)
     return emit(lambda *operands: run(op, op.named(operands)))

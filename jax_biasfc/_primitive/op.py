@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from jax_biasfc._base import axes, dtypes, formulas, mesh_types
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._runtime.policy import ProductWork
+from jax_biasfc._runtime import policy
 
 Operands = Mapping[str, Array]
 Types = Mapping[str, Any]  # the abstract values of some operands
@@ -50,13 +50,18 @@ class Op(abc.ABC):
         output: tuple[DType, str],
         **options: Any,
     ) -> Array:
-        """Makes an op from each operand's array and letters, and calls it. `None` is left out."""
+        """Makes an op from each operand's array and letters, and calls it. `None` is left out.
+
+        The call binds the primitive, unless the policy wants nothing but plain JAX in the jaxpr.
+        """
         inputs = tuple((name, s) for name, (array, s) in operands.items() if array is not None)
         op = cls(inputs=inputs, outputs=(output,), **options)
-        arrays: dict[str, Any] = {name: array for name, (array, _) in operands.items()}
+        arrays = {name: array for name, (array, _) in operands.items() if array is not None}
         if op.out_sharding is not None:
             shape = axes.shape_of(op.result, op.sizes(arrays))
             op = op.replace(out_sharding=mesh_types.checked(op.name, op.out_sharding, shape))
+        if policy.is_plain_jax(op, arrays, op.out_sharding):
+            return op.formula(arrays)[0]
         return op(**arrays)[0]
 
     def __call__(self, **operands: Array | None) -> list[Array]:
@@ -126,13 +131,18 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def formula(self, operands: Operands) -> list[Array]:
-        """The results, in plain JAX."""
+        """The results, in plain JAX. This is the op's definition, and its only XLA path."""
+
+    @property
+    @abc.abstractmethod
+    def target(self) -> str:
+        """The custom call that `native` makes. A back end that lacks it gets the formula."""
 
     @abc.abstractmethod
     def native(self, operands: Operands) -> list[Array]:
         """The results, from a kernel."""
 
-    def work(self, operands: Operands) -> ProductWork | None:
+    def work(self, operands: Operands) -> policy.ProductWork | None:
         """What the policy needs to know of a product. Reads only shapes and types."""
         return None
 

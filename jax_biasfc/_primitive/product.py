@@ -69,23 +69,52 @@ class Product(Op):
         return formulas.activate(sums, self.activation, self.dtype)
 
     def formula(self, operands: Operands) -> list[Array]:
+        # A subclass may narrow `arithmetic` to what its kernel has. XLA has every type.
+        return [self.finished(self.sums(operands, super().arithmetic(operands)), operands)]
+
+    def sums(self, operands: Operands, arithmetic: DType) -> Array:
+        """The bare product, by XLA, with the result's axes."""
         op, operands = self.sliced(operands)
         x, w = op.letters["x"], axes.without(op.letters["w"], LANE)
         batch = axes.only(axes.only(self.result, x), w)
         depth = axes.without(axes.only(x, w), batch)
+        letters = batch + axes.without(x, w) + axes.without(w, x)
 
         def positions(letters: str) -> tuple[list[int], list[int]]:
             return [x.index(a) for a in letters], [w.index(a) for a in letters]
 
+        if (sharding := self.out_sharding) is not None:
+            names = dict(zip(self.result, mesh_types.axes_in(sharding), strict=True))
+            sharding = mesh_types.with_axes(sharding, [names.get(a, ()) for a in letters])
+        left, right = op._sharded_factors(operands)
         sums = formulas.dot(
-            *op.factors(operands),
+            _sharing_batch_axes(left, x, right, w, batch),
+            right,
             positions(depth),
-            self.arithmetic(operands),
+            arithmetic,
             batch=positions(batch),
             precision=self.precision,
+            out_sharding=sharding,
         )
-        sums = axes.sum_to(sums, batch + axes.without(x, w) + axes.without(w, x), self.result)
-        return [self.epilogue(sums, operands)]
+        return axes.sum_to(sums, letters, self.result)
+
+    def _sharded_factors(self, operands: Operands) -> tuple[Array, Array]:
+        """`factors`, on explicit mesh axes too, where unpacking weights has no sharding rule."""
+        if LANE not in self.letters["w"]:
+            return self.factors(operands)
+
+        def result_axes() -> tuple[list[mesh_types.MeshAxes], ...]:
+            mesh, sizes = mesh_types.mesh_of(*operands.values()), self.sizes(operands)
+            stored = zip(self.letters["w"], mesh_types.axes_of(operands["w"]), strict=True)
+            w = [mesh_types.regrouped(mesh, s, [sizes[a]])[0] for a, s in stored if a != LANE]
+            return mesh_types.axes_of(operands["x"]), w
+
+        return mesh_types.untyped(self.factors, dict(operands), result_axes=result_axes)
+
+    def finished(self, sums: Array, operands: Operands) -> Array:
+        """`epilogue`, with the addends sharded as `sums` is."""
+        sharding = mesh_types.explicit(jax.typeof(sums), mesh_types.mesh_of(sums))
+        return self.replace(out_sharding=sharding).epilogue(sums, operands)
 
     def matrix_rank(self, kinds: str) -> int:
         """How many of the weights' last axes make one matrix, given each one's kind."""
@@ -157,9 +186,14 @@ class Product(Op):
         matrix = [plan.columns, plan.depth] if plan.transposed else [plan.depth, plan.columns]
         return {"w": axes.merge(operands["w"], self.letters["w"], [*plan.stack, *matrix], sizes)}
 
+    @property
+    def target(self) -> str:
+        return "dense"
+
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
+        """The custom call, on operands that `native` has flattened."""
         return ffi.call(
-            "dense",
+            self.target,
             [flat.get(name) for name in ("x", "w", "index", "b")],
             [(shape, self.dtype)],
             transpose_w=transposed,
@@ -227,6 +261,16 @@ class Product(Op):
         order = axes.only(ahead, letters) + axes.without(letters, target) + target[len(ahead) :]
         dw = self._gradient({"x": left_letters, "w": order}, "w", aval, g)
         return dw(x=left, w=axes.align(right, letters, order))[0]
+
+
+def _sharing_batch_axes(x: Array, x_letters: str, w: Array, w_letters: str, batch: str) -> Array:
+    """`x`, split along the batch axes that only `w` is. `dot_general` would look at `x` alone."""
+    given = mesh_types.axes_of(x)
+    along = dict(zip(w_letters, mesh_types.axes_of(w), strict=True))
+    wanted = [s or (along[a] if a in batch else ()) for a, s in zip(x_letters, given, strict=True)]
+    if wanted == given:
+        return x
+    return mesh_types.reshard(x, mesh_types.named(mesh_types.mesh_of(w), wanted))
 
 
 def dots_saveable(primitive: Any, *args: Any, **params: Any) -> bool:

@@ -1,0 +1,101 @@
+"""Each of the default's thresholds from both sides, and back ends that lack a kernel."""
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_biasfc as bfc
+from jax_biasfc._runtime import ffi, policy
+
+pytestmark = pytest.mark.cpu
+
+
+def takes_kernel(rows, depth, columns, weights="float32", stacked=False, groups=()):
+    """Whether the default lowers this product to a custom call. Nothing is allocated."""
+    x = jax.ShapeDtypeStruct((*groups, rows, depth), np.float32)
+    w = jax.ShapeDtypeStruct((*groups, *[2] * stacked, depth, columns), weights)
+
+    def fc(x, w):
+        return bfc.fc(x, w, w_index=1 if stacked else None)
+
+    return bool(helpers.kernels_in(jax.jit(jax.vmap(fc) if groups else fc).lower(x, w)))
+
+
+# For each threshold, the nearest product that takes the kernel, and the nearest that does not.
+EDGES = {
+    "small": ((1, 256, 256), (1, 255, 257)),
+    "small, narrow weights": ((1, 128, 128, "bfloat16"), (1, 127, 129, "bfloat16")),
+    "small, int8 weights": ((999, 128, 128, "int8"), (999, 127, 129, "int8")),
+    "small, in groups": (
+        (1, 64, 64, "float32", False, (16,)),
+        (1, 64, 64, "float32", False, (15,)),
+    ),
+    "narrow weights": ((256, 128, 128, "bfloat16"), (257, 128, 128, "bfloat16")),
+    "few rows": ((64, 256, 256), (65, 256, 256)),
+    "shallow": ((65, 64, 2**16), (65, 63, 2**16)),
+    "shallow, few rows": ((64, 63, 2**16), (65, 63, 2**16)),
+    "stacked": ((256, 256, 256, "float32", True), (257, 256, 256, "float32", True)),
+    "beyond the cache": ((256, 1024, 2048), (256, 1024, 2047)),
+    "beyond the cache, many rows": ((256, 1024, 2048), (257, 1024, 2048)),
+    "fresh pages": ((8192, 64, 1024), (8191, 64, 1024)),
+}
+
+
+@pytest.mark.parametrize("edge", EDGES)
+def test_threshold(edge):
+    assert [takes_kernel(*product) for product in EDGES[edge]] == [True, False]
+
+
+def test_quantized_weights_take_the_kernel_at_any_size():
+    x, q = np.ones((1, 2), np.float32), jax.eval_shape(bfc.quantize, np.ones((2, 1), np.float32))
+    helpers.assert_kernels(["quantized"], bfc.fc, x, q)
+
+
+@pytest.mark.parametrize(
+    ("instruction_set", "depth", "columns", "weights", "native"),
+    [
+        ("avx2", 2048, 2048, "float32", True),
+        ("avx2", 2047, 2048, "float32", False),
+        ("avx2", 2048, 2047, "float32", False),
+        ("avx2", 2048, 2048, "float64", False),
+        ("portable", 2048, 2048, "float32", False),
+    ],
+)
+def test_very_large_weights(instruction_set, depth, columns, weights, native, monkeypatch):
+    monkeypatch.setattr(ffi, "instruction_set", lambda: instruction_set)
+    work = policy.ProductWork(
+        groups=1, rows=257, depth=depth, columns=columns, indexed=False, weights=weights
+    )
+    assert policy.choose(work, "cpu").native == native
+
+
+def test_a_call_on_its_own():
+    assert [policy.pays_alone(size) for size in (32 << 20, (32 << 20) - 1)] == [True, False]
+
+
+def test_a_kernel_that_the_back_end_lacks(monkeypatch):
+    backend = ffi._modules["cpu"]
+    others = {name: handler for name, handler in backend.handlers().items() if name != "int8"}
+    monkeypatch.setattr(backend, "handlers", lambda: others)
+    x, w = np.ones((1, 131), np.int8), np.ones((131, 137), np.int8)
+    helpers.assert_kernels([], bfc.fc_int8, x, w)
+    helpers.assert_kernels(["dense"], bfc.fc, x.astype(np.float32), w)
+    np.testing.assert_array_equal(bfc.fc_int8(x, w), np.full((1, 137), 131))
+    with pytest.raises(ValueError, match=r"fc_int8: .*needs the int8 kernel.* cpu has none"):
+        bfc.fc_int8(x, w, implementation="native")
+
+
+@pytest.mark.parametrize("name", ["xla", "reference"])
+def test_the_xla_path_holds_no_primitive_of_ours(name):
+    ops, x, w = helpers.ops_for(name), jnp.ones((2, 32)), jnp.ones((32, 32))
+
+    def every_op(x, w, q):
+        y = ops.fc(x, w, w[0], activation="gelu") + ops.fc(x, q) + ops.xw_plus_b(x, w, w[0])
+        y += ops.gemv(w, x) + ops.bias_add(x, w[0]) + ops.axpy(x, x, x)
+        codes = x.astype(np.int8), w.astype(np.int8)
+        return (y + ops.fc_int8(*codes, None, 1.0, out_dtype=y.dtype)).sum()
+
+    jaxpr = jax.make_jaxpr(jax.value_and_grad(every_op))(x, w, jax.eval_shape(bfc.quantize, w))
+    assert "jax_biasfc" not in str(jaxpr)
