@@ -85,7 +85,7 @@ def native_when_alone(op: Callable[_Arguments, Array]) -> Callable[_Arguments, A
 
     @functools.wraps(op)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Array:
-        values = [*args, *kwargs.values()]
+        values: list[Any] = [*args, *kwargs.values()]
         if (
             kwargs.get("implementation") is None
             and _is_eager()
