@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jax_biasfc import _moved, reference  # noqa: F401  (_moved serves old pickles)
+from jax_biasfc._formats import flax_state as _flax_state  # noqa: F401
 from jax_biasfc._formats.quantize import quantize
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._ops.axpy import axpy

@@ -13,7 +13,7 @@ _MOVED = {
     "_core.ffi": "_runtime.ffi",
     "_core.product": "_primitive.product",
     "_quantization.layout": "_formats.layout",
-    "_quantization.packing": "_formats.packing",
+    "_quantization.packing": "_formats.parts",
     "_quantization.quantize": "_formats.quantize",
     "_quantization.weights": "_formats.weights",
 }

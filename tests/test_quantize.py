@@ -186,17 +186,16 @@ def test_repr_of_any_leaves(leaf):
     )
 
 
-def test_leaves_that_were_cast_are_refused(rng):
-    q = oracle.random_quantized(rng, 32, 3)
-    cast = jax.tree.map(lambda a: np.asarray(a, jnp.bfloat16) if a.dtype == "f" else a, q)
-    with pytest.raises(ValueError, match=r"scale_v1 as float32\[1, 1, 16\]; got bfloat16"):
+def test_codes_that_were_cast_are_refused(rng):
+    cast = jax.tree.map(lambda a: np.asarray(a, np.float32), oracle.random_quantized(rng, 32, 3))
+    with pytest.raises(ValueError, match=r"codes_v1 as int32\[1, 8, 16\]; got float32"):
         bfc.fc(normal(rng, 32), cast)
 
 
 @pytest.mark.parametrize(
     ("w", "options", "error", "message"),
     [
-        (np.eye(2), {"bits": 2}, ValueError, r"bits must be one of \(8, 4\); got 2"),
+        (np.eye(2), {"bits": 2}, ValueError, r"bits must be one of \(4, 5, 6, 8\); got 2"),
         (np.eye(2), {"bits": 4.0}, TypeError, "bits must be an integer"),
         (np.eye(2), {"group_size": 48}, ValueError, "group_size .*multiple of 32.*got 48"),
         (np.eye(2), {"group_size": -32}, ValueError, "group_size .*None.*got -32"),

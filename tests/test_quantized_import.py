@@ -64,10 +64,10 @@ CODES, SCALE = np.zeros((64, 3), np.int8), np.ones((2, 3), np.float32)
 @pytest.mark.parametrize(
     ("args", "options", "error", "message"),
     [
-        ((CODES + 8, SCALE), {}, ValueError, r"qvalue must lie in \[-8, 7\].*subtract 8"),
+        ((CODES + 8, SCALE), {}, ValueError, r"qvalue must lie in \[-8, 7\].*such as uint8"),
         ((CODES - 9, SCALE), {}, ValueError, "qvalue must lie in"),
         ((CODES + np.int64(2**32), SCALE), {}, ValueError, "qvalue must lie in"),
-        ((CODES.astype("u1") + 128, SCALE), {"bits": 8}, ValueError, r"\[-128, 127\]"),
+        ((CODES.astype("u1") + 16, SCALE), {}, ValueError, r"\[0, 15\]"),
         ((CODES, SCALE, CODES[:2] + 8), {}, ValueError, "zero_point must lie in"),
         ((CODES, SCALE, CODES[:1]), {}, ValueError, "zero_point must have scale's shape"),
         ((CODES, SCALE, SCALE), {}, TypeError, "zero_point must hold integers"),
@@ -75,7 +75,7 @@ CODES, SCALE = np.zeros((64, 3), np.int8), np.ones((2, 3), np.float32)
         ((CODES, CODES[:2]), {}, TypeError, "scale must hold floats"),
         ((CODES, SCALE[0]), {}, ValueError, "same rank"),
         ((CODES, SCALE[:, :2]), {}, ValueError, "must divide"),
-        ((CODES, np.ones((4, 3))), {}, ValueError, "multiple of 32"),
+        ((CODES, np.ones((8, 3))), {}, ValueError, "multiple of 32"),
         ((CODES[:50], SCALE), {}, ValueError, "pass group_size"),
         ((CODES, SCALE), {"transpose_w": True}, ValueError, "does not fit"),
         ((CODES, SCALE), {"group_size": 64}, ValueError, "group_size=64 needs 1 groups"),

@@ -114,9 +114,11 @@ def test_version_1_still_loads(rng):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": np.array([2])}, "format version 2.*Upgrade"),
+        ({"format_version": np.array([3])}, "format version 3.*Upgrade"),
         ({"format_version": None}, "'format_version' is missing"),
         ({"has_zero_point": np.array([1])}, "'zero_point_v1' is missing"),
+        ({"zero_point_v1": np.ones((2, 3, 16), np.int8)}, "holds 'zero_point_v1', but"),
+        ({"bits": np.array([5])}, "version 1 cannot hold"),
         ({"bits": np.array([4])}, r"need codes_v1 as int32\[2, 12, 16\]; got int32\[2, 24, 16\]"),
         ({"bits": np.array([8.0])}, "'bits' must hold one integer"),
         ({"group_size": np.array([64])}, "need scale_v1"),

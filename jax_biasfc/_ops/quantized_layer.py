@@ -6,6 +6,7 @@ from jax import Array
 
 from jax_biasfc._base import axes, checks, mesh_types
 from jax_biasfc._base.dtypes import DType
+from jax_biasfc._formats import parts
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._primitive.quantized_product import QuantizedProduct
 
@@ -27,6 +28,16 @@ def matrix_shapes(
     return q._layout.k_shape, q._layout.n_shape
 
 
+def _in_stored_order(x: Array, order: Array, index: Array | None) -> Array:
+    order = order if index is None else mesh_types.index_axis(order, 0, index)
+    return mesh_types.untyped(
+        lambda x, order: x[..., parts.permutation(order)],
+        x,
+        order,
+        result_axes=lambda: mesh_types.axes_of(x),
+    )
+
+
 def apply(
     x: Array,
     q: QuantizedWeights,
@@ -42,18 +53,18 @@ def apply(
 
     Packed weights have one axis for K and one for N, so the other operands are flattened.
     """
-    layout, (codes, scale, zero_point) = q._layout, q._packed
+    layout, packed = q._layout, q._packed
     if layout.quantize_activations:
         checks.float_type(name, "the result of quantize_activations", dtype)
     row_shape = x.shape[: x.ndim - len(layout.k_shape)]
     rows = axes.fresh(len(row_shape))
     k, n = list(axes.fresh(2, rows))
-    stored = ("" if index is None else axes.STACK) + n + k + axes.LANE
+    x = mesh_types.reshape_tail(x, len(rows), (layout.k,))
+    if packed.order is not None:
+        x = _in_stored_order(x, packed.order, index)
     operands = {
-        "x": (mesh_types.reshape_tail(x, len(rows), (layout.k,)), rows + k),
-        "w": (codes, stored),
-        "w_scale": (scale, stored),
-        "w_zero": (zero_point, stored),
+        "x": (x, rows + k),
+        **QuantizedProduct.weight_operands(packed, "" if index is None else axes.STACK, n, k),
         "index": (index, ""),
         "b": (None if b is None else mesh_types.reshape_tail(b, 0, (layout.n,)), n),
     }
@@ -65,8 +76,7 @@ def apply(
         operands,
         (dtype, rows + n),
         name=name,
-        bits=layout.bits,
-        group_size=layout.group_size,
+        format=layout.format,
         padding=layout.padding,
         quantize_activations=layout.quantize_activations,
         **options,

@@ -1,40 +1,65 @@
-"""The contraction with packed 8- or 4-bit weights."""
+"""The contraction with quantized weights."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from jax import Array, lax
 
 from jax_biasfc._base import axes, dtypes
-from jax_biasfc._base.dtypes import DType
-from jax_biasfc._formats import packing
+from jax_biasfc._base.dtypes import FLOAT32, DType
+from jax_biasfc._formats import parts
+from jax_biasfc._formats.activations import round_activations
+from jax_biasfc._formats.format import SCALE_TYPES, Format
+from jax_biasfc._formats.parts import Parts
 from jax_biasfc._primitive.op import Operands, Types
 from jax_biasfc._primitive.product import Plan, Product
 from jax_biasfc._runtime import ffi
 from jax_biasfc._runtime.policy import ProductWork
 
+# The operand that holds each part of the weights, in the order of the custom call.
+_OPERANDS = {"codes": "w"} | {name: f"w_{name}" for name in parts.SCALING}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedProduct(Product):
-    """`w` holds the codes. It, `w_scale` and `w_zero` end in the same three letters: N, K, `LANE`.
+    """`w` holds the codes. It and the weights' other parts end in three letters: N, K, `LANE`.
 
     Those axes count panels, and words or groups, so their sizes differ from those of `x` and the
     result. Forward, the sum runs over K. For the gradient of `x` it runs over N.
     """
 
-    bits: int
-    group_size: int | None
+    format: Format
     padding: tuple[int, int]  # how many of the stored columns and rows lie beyond N and K
     quantize_activations: bool
 
-    LINEAR_IN: ClassVar = {"x": ("w", "w_scale", "w_zero", "index"), "b": ()}
-    WEIGHTS: ClassVar = ("w", "w_scale", "w_zero")
+    WEIGHTS: ClassVar = tuple(_OPERANDS.values())
+    LINEAR_IN: ClassVar = {"x": (*WEIGHTS, "index"), "b": ()}
     FROZEN: ClassVar = WEIGHTS
 
+    @staticmethod
+    def weight_operands(packed: Parts, stack: str, n: str, k: str) -> dict[str, tuple[Any, str]]:
+        """The arrays and letters of the weights. Any permutation of K is the caller's to apply."""
+        # An exponent serves all of K, so devices never cut that axis of it.
+        return {
+            operand: (
+                getattr(packed, name),
+                stack + n + (axes.LANE if name == "exponent" else k) + axes.LANE,
+            )
+            for name, operand in _OPERANDS.items()
+        }
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def target(self) -> str:
+        return "quantized" if self.format.version == 1 else "quantized_v2"
+
     def _matrix_shape(self, codes: Array) -> tuple[int, int]:
-        n, k = packing.stored_shape(codes.shape, self.bits)
+        n, k = parts.stored_shape(codes.shape, self.format.bits)
         return n - self.padding[0], k - self.padding[1]
 
     def sizes(self, operands: Operands) -> dict[str, int]:
@@ -44,18 +69,18 @@ class QuantizedProduct(Product):
     def pieces(self, operands: Operands) -> dict[str, int]:
         # A device takes whole panels, groups and blocks, and all devices take the same shape.
         n, k = self._matrix_shape(operands["w"])
-        units = (n, packing.PANEL), (k, self.group_size or packing.BLOCK)
+        units = (n, parts.PANEL), (k, self.format.k_unit)
         counts = [1 if size % unit or not size else size // unit for size, unit in units]
         return super().pieces(operands) | dict(zip(self.letters["w"][-3:-1], counts, strict=True))
 
     def arithmetic(self, operands: Operands) -> DType:
-        return dtypes.FLOAT32
+        return FLOAT32
 
     def factors(self, operands: Operands) -> tuple[Array, Array]:
-        x, codes = operands["x"], operands["w"]
-        packed = packing.Packed(codes, operands["w_scale"], operands.get("w_zero"))
-        w = packing.dequantize(packed, self.bits, self.group_size, self._matrix_shape(codes))
-        return packing.round_activations(x) if self.quantize_activations else x, w
+        x, (n, k) = operands["x"], self._matrix_shape(operands["w"])
+        packed = Parts(**{name: operands.get(operand) for name, operand in _OPERANDS.items()})
+        w = parts.dequantize(parts.all_outputs(packed, n), self.format, k)
+        return round_activations(x) if self.quantize_activations else x, w
 
     def matrix_rank(self, kinds: str) -> int:
         return 2
@@ -64,20 +89,33 @@ class QuantizedProduct(Product):
         return {name: operands[name] for name in self.present(self.WEIGHTS)}
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
-        # The sums are float32 in any case, so the kernels read no float64.
-        flat = {
-            name: array.astype(dtypes.FLOAT32) if array.dtype == dtypes.FLOAT64 else array
-            for name, array in flat.items()
-        }
+        form = self.format
+
+        def readable(name: str) -> Array | None:
+            """The sums are float32 in any case, and a user may have cast the scales to anything."""
+            array = flat.get(name)
+            types = (FLOAT32,) if form.version == 1 and name in self.WEIGHTS else SCALE_TYPES
+            if array is not None and dtypes.is_float(array.dtype) and array.dtype not in types:
+                return array.astype(FLOAT32)
+            return array
+
+        attributes: dict[str, Any] = {"bits": np.int32(form.bits)}
+        if form.version > 1:
+            attributes = {
+                "packing": np.int32(form.packing.number),
+                "table": np.array(form.table or [0] * 16, np.int8),
+                "unsigned_codes": form.unsigned,
+            }
+        weights = self.WEIGHTS[:3] if form.version == 1 else self.WEIGHTS
         return ffi.call(
-            "quantized",
-            [flat.get(name) for name in ("x", "w", "w_scale", "w_zero", "index", "b")],
+            self.target,
+            [readable(name) for name in ("x", *weights, "index", "b")],
             [(shape, self.dtype)],
-            bits=np.int32(self.bits),
-            group_size=np.int64(self.group_size or 0),
+            group_size=np.int64(form.group_size or 0),
             sum_over_n=not transposed,
             quantize_x=self.quantize_activations,
             activation=ffi.activation_code(self.activation),
+            **attributes,
         )[0]
 
     def work(self, operands: Operands) -> ProductWork:
