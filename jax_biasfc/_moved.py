@@ -8,7 +8,7 @@ from typing import Any
 # For each module that a pickle may name, where its contents are now.
 _MOVED = {
     "_accelerate.function": "_rewrite.function",
-    "_accelerate.layers": "_frameworks.layers",
+    "_accelerate.layers": "_frameworks.classes",
     "_accelerate.report": "_rewrite.report",
     "_core.ffi": "_runtime.ffi",
     "_core.product": "_primitive.product",

@@ -5,9 +5,9 @@ from jax import Array
 
 from jax_biasfc._base import checks
 from jax_biasfc._base.formulas import ACTIVATIONS
-from jax_biasfc._frameworks import layers
+from jax_biasfc._frameworks import extras, flax_dense, patches
 
-with layers.needing("flax", __name__):
+with extras.needing("flax", __name__):
     from flax import linen as nn
     from flax.linen.dtypes import promote_dtype
 
@@ -26,13 +26,16 @@ class Dense(nn.Dense):
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         checks.activation("Dense", self.activation)
-        if self.dot_general or self.dot_general_cls or self.promote_dtype is not promote_dtype:
+        has_hook = (
+            self.dot_general or self.dot_general_cls or self.promote_dtype is not promote_dtype
+        )
+        if has_hook or patches.around(nn.Dense, "__call__"):
             return ACTIVATIONS[self.activation](super().__call__(inputs))
         shape = (jnp.shape(inputs)[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         bias = None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
-        return layers.dense(
+        return flax_dense.dense(
             inputs, kernel, bias, self.dtype, activation=self.activation, precision=self.precision
         )

@@ -1,5 +1,6 @@
 """Equinox models: faster layers, quantized layers, and `accelerate` on them."""
 
+import functools
 import pickle
 
 import equinox as eqx
@@ -12,7 +13,7 @@ from rewriting import absorbed, always_native, assert_close, normal, run_native 
 
 import jax_biasfc as bfc
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:equinox.quantize left")]
 IDS = np.array([1, 5, 39])
 
 
@@ -117,6 +118,51 @@ def test_normalized_layers_keep_their_floats():
     small = bfc.equinox.quantize(model)
     assert isinstance(small[1].weight, bfc.QuantizedWeights)
     assert_close(small[0](x), model[0](x))
+
+
+def test_quantize_names_the_matrices_that_it_leaves():
+    class Penalized(eqx.nn.Linear):
+        @property
+        def penalty(self):
+            return jnp.square(self.weight).sum()
+
+    key = jax.random.key(0)
+    pair = Preset(key), Preset(key)
+    model = {
+        "cell": eqx.nn.GRUCell(4, 4, key=key),
+        "norm": eqx.nn.LayerNorm((4, 4)),
+        "own": Doubling(4, 4, key=key),
+        "plain": Preset(key),
+        "reader": Penalized(4, 4, key=key),
+        "turned": eqx.nn.Shared(pair, lambda p: p[1].weight, lambda p: p[0].weight.T),
+    }
+    with pytest.warns(UserWarning, match="equinox.quantize left") as caught:
+        small = bfc.equinox.quantize(model, exclude="cell.weight_hh")
+    assert str(caught[0].message).splitlines()[1:] == [
+        "  'cell.weight_ih': held by GRUCell",
+        "  'own.weight': it has its own __call__",
+        "  'reader.weight': Penalized.penalty reads it",
+        "  'turned.pytree.0.weight', 'turned.pytree.1.weight': its Shared computes one array from "
+        "another",
+    ]
+    assert isinstance(small["plain"].weight, bfc.QuantizedWeights)
+    assert small["reader"].penalty == model["reader"].penalty
+    assert_close(small["turned"]()[1](normal(32)), model["turned"]()[1](normal(32)))
+
+
+def test_changed_layers_keep_their_changes(monkeypatch):
+    layer, x = Preset(jax.random.key(0)), normal(32)
+    wider = eqx.tree_at(lambda m: (m.weight, m.bias), layer, (normal(48, 32), normal(1)))
+    assert_close(bfc.equinox.accelerate(wider)(x), wider(x))
+    kept, excluded = bfc.equinox.quantize([layer, {"again": layer}], exclude="1.*")
+    assert kept.weight is excluded["again"].weight is layer.weight
+
+    fast, stock, expected = bfc.equinox.accelerate(layer), eqx.nn.Linear.__call__, -layer(x)
+    negated = functools.wraps(stock)(lambda *args, **kwargs: -stock(*args, **kwargs))
+    monkeypatch.setattr(eqx.nn.Linear, "__call__", negated)
+    assert_close(fast(x), expected)
+    with pytest.raises(ValueError, match=r"'weight': Linear\.__call__ has been replaced"):
+        bfc.equinox.quantize(layer)
 
 
 def test_a_model_is_a_function_too():

@@ -16,7 +16,7 @@ from rewriting import absorbed, always_native, assert_close, normal, run_native 
 
 import jax_biasfc as bfc
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:nnx.quantize left")]
 F32, BF16 = jnp.float32, jnp.bfloat16
 IDS = np.array([[1, 5, 39], [0, 7, 7]])
 

@@ -1,1 +1,1 @@
-"""What the layers and quantizers of the model libraries share."""
+"""Support for model libraries. Only the files that are named for a library import it."""

@@ -1,0 +1,120 @@
+"""Walks an NNX model: swaps its layers, lists its weights, and puts quantized ones in place."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks import nnx_layers, nnx_variables, patches, selection
+from jax_biasfc._frameworks.classes import Swap, swap_for
+from jax_biasfc._frameworks.selection import Matrix, Use
+
+_Model = TypeVar("_Model")
+
+_SWAPS = (
+    Swap(nnx.Linear, nnx_layers.Linear, "kernel", attributes=("_activation",)),
+    Swap(nnx.LinearGeneral, nnx_layers.LinearGeneral, "kernel"),
+    Swap(nnx.Embed, nnx_layers.Embed, "embedding", ("__call__", "attend"), is_embedding=True),
+)
+# These wrappers rescale their layer's `Param`s at every call, and would skip anything else.
+_NORMALIZERS = (nnx.SpectralNorm, nnx.WeightNorm)
+_NOT_WEIGHTS = (nnx.Cache, nnx.BatchStat, nnx.Intermediate, nnx.Perturbation, nnx.OptState)
+
+
+def _obstacle(swap: Swap, layer: Any) -> str | None:
+    return swap.obstacle(layer) or nnx_layers.setting(layer)
+
+
+def accelerated(op: str, model: _Model) -> _Model:
+    """A copy of `model`, in which every layer that would lose nothing by it has our class."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"{op}: model must be a flax.nnx.Module; got a {type(model).__name__}. "
+            "A function goes to bfc.accelerate."
+        )
+    model = nnx.clone(model, graph=True)
+    for _, layer in nnx.iter_graph(model, graph=True):
+        if (swap := swap_for(layer, _SWAPS)) and not _obstacle(swap, layer):
+            object.__setattr__(layer, "__class__", swap.faster_class(layer))
+    return model
+
+
+def _children(node: Any) -> list[tuple[str, Any]]:
+    if isinstance(node, nnx.Pytree):
+        return sorted((str(name), child) for name, child in vars(node).items())
+    if isinstance(node, nnx.Variable | QuantizedWeights):
+        return []
+    if isinstance(node, dict):  # JAX would sort the keys, which may be of any types.
+        return [(str(key), child) for key, child in node.items()]
+    found = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in found if keys]
+
+
+def _arrays(
+    nodes: tuple[Any, ...], path: tuple[str, ...]
+) -> Iterator[tuple[tuple[Any, ...], tuple[str, ...], str, Any]]:
+    """Under the last of `nodes`: each array's holders, the last one's path, its name, and itself.
+
+    What is shared comes once for each of its paths, where `nnx.iter_graph` gives only the first.
+    """
+    swap = swap_for(nodes[-1], _SWAPS)
+    for name, child in _children(nodes[-1]):
+        if (
+            isinstance(child, nnx.Variable)
+            or patches.is_plain(child)
+            or (swap and name == swap.weights)
+        ):
+            yield nodes, path, name, child
+        elif not any(child is node for node in nodes):
+            yield from _arrays((*nodes, child), (*path, name))
+
+
+def _matrix(swap: Swap, layer: Any) -> Matrix:
+    if swap.theirs is nnx.LinearGeneral:
+        return Matrix(len(layer.axis) + len(layer.out_features), len(layer.axis), False)
+    return Matrix(2, 1, swap.is_embedding)
+
+
+def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> Use:
+    layer, weights = nodes[-1], nnx_variables.read(variable)
+    swap = swap_for(layer, _SWAPS)
+    if swap is None or name != swap.weights:
+        holder = next(node for node in reversed(nodes) if isinstance(node, nnx.Module))
+        reason = selection.outside_our_layers(holder, name, weights)
+        reason = None if isinstance(variable, _NOT_WEIGHTS) else reason
+        return Use(path, name, id(variable), weights, reason=reason)
+    matrix = _matrix(swap, layer)
+    use = Use(path, name, id(variable), weights, matrix, swap.is_embedding)
+    if not isinstance(variable, nnx.Variable):
+        return use.pinned(f"it is a {type(variable).__name__}, and no nnx.Variable")
+    if hook := nnx_variables.hook(variable, ("get", "set")):
+        return use.pinned(f"its variable has its own {hook}")
+    if wrapper := next((node for node in nodes if isinstance(node, _NORMALIZERS)), None):
+        return use.pinned(f"a {type(wrapper).__name__} rescales it")
+    reason = (
+        _obstacle(swap, layer)
+        or patches.around(swap.theirs, "__call__")
+        or patches.other_reader(layer, name)
+        or selection.unfit(weights, matrix)
+    )
+    return use.pinned(reason) if reason else use
+
+
+def uses(model: Any) -> list[Use]:
+    """Every path to each of the arrays of a model that `accelerated` returned."""
+    return [
+        _use(nodes, selection.dotted(path), name, variable)
+        for nodes, path, name, variable in _arrays((model,), ())
+    ]
+
+
+def install(model: Any, weights: Mapping[int, QuantizedWeights]) -> None:
+    """Replaces the variables that have these keys among `uses(model)`. Ties are kept."""
+    found = [
+        (nodes[-1], name, v) for nodes, _, name, v in _arrays((model,), ()) if id(v) in weights
+    ]
+    variables = {id(v): nnx_variables.holding(weights[id(v)], v) for *_, v in found}
+    for layer, name, variable in found:
+        setattr(layer, name, variables[id(variable)])
