@@ -25,7 +25,8 @@ if(JAX_BIASFC_TESTS)
 endif()
 
 if(JAX_BIASFC_PYTHON)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+    ${SKBUILD_SABI_COMPONENT})
   execute_process(
     COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -33,12 +34,19 @@ if(JAX_BIASFC_PYTHON)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
     OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import jaxlib.version as v; print(v.__version__)"
+    OUTPUT_VARIABLE jaxlib_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
   add_library(bfc_ffi STATIC cpp/ffi/arguments.cc)
   target_include_directories(bfc_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
   target_link_libraries(bfc_ffi PUBLIC bfc_common)
+  target_compile_definitions(bfc_ffi INTERFACE BFC_JAXLIB_VERSION="${jaxlib_version}")
 
-  nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS cpp/cpu_module.cc)
+  # nanobind takes whichever of the first two this Python allows: the stable ABI from 3.12 on, so
+  # that one wheel serves every later Python, or no GIL where Python is built without one.
+  set(module_options STABLE_ABI FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS)
+  nanobind_add_module(_cpu ${module_options} cpp/cpu_module.cc)
   target_link_libraries(_cpu PRIVATE bfc_cpu bfc_ffi)
   install(TARGETS _cpu LIBRARY DESTINATION jax_biasfc)
 endif()

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <initializer_list>
 
+#include "cpu/cores.h"
 #include "cpu/huge_pages.h"
 #include "cpu/run.h"
 #include "cpu/targets.h"
@@ -17,15 +18,20 @@ namespace {
 
 std::atomic<const cpu::Kernels*> kernels{nullptr};
 std::atomic<int64_t> max_threads{1};
+std::atomic<bool> within_cores{true};
 
 class XlaPool final : public cpu::Pool {
  public:
-  explicit XlaPool(xla::ffi::ThreadPool& pool) : pool_(pool) {}
-  int size() const override { return std::clamp<int64_t>(pool_.num_threads(), 1, max_threads); }
+  explicit XlaPool(xla::ffi::ThreadPool& pool)
+      : pool_(pool), size_(std::clamp<int64_t>(pool.num_threads(), 1, max_threads)) {
+    if (size_ > 1 && within_cores) size_ = std::min(size_, cpu::CoresOf(*this));
+  }
+  int size() const override { return size_; }
   void Schedule(std::function<void()> task) override { pool_.Schedule(std::move(task)); }
 
  private:
   xla::ffi::ThreadPool& pool_;
+  int size_;
 };
 
 struct CpuBackend {
@@ -48,6 +54,8 @@ struct CpuBackend {
 
 NB_MODULE(_cpu, module) {
   using namespace bfc;
+  using namespace nanobind::literals;
+  module.attr("jaxlib_version") = BFC_JAXLIB_VERSION;
   kernels = cpu::KernelsOf("portable");  // until `configure` is called
   ffi::DefineHandlers<CpuBackend>(module);
   module.def("targets", [] {
@@ -57,11 +65,16 @@ NB_MODULE(_cpu, module) {
     }
     return rows;
   });
-  module.def("configure", [](std::string_view target, int64_t threads, bool huge_pages) {
-    const cpu::Kernels* const chosen = cpu::KernelsOf(target);
-    if (!chosen) throw nanobind::value_error("this CPU cannot run that target");
-    kernels = chosen;
-    cpu::UseHugePages(huge_pages);
-    max_threads = std::max<int64_t>(threads, 1);
-  });
+  module.def(
+      "configure",
+      [](std::string_view target, int64_t threads, bool cap_at_cores, bool huge_results,
+         bool huge_weights) {
+        const cpu::Kernels* const chosen = cpu::KernelsOf(target);
+        if (!chosen) throw nanobind::value_error("this CPU cannot run that target");
+        kernels = chosen;
+        cpu::UseHugePages(huge_results, huge_weights);
+        within_cores = cap_at_cores;
+        max_threads = std::max<int64_t>(threads, 1);
+      },
+      "target"_a, "threads"_a, "cap_at_cores"_a, "huge_results"_a, "huge_weights"_a);
 }

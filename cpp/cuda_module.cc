@@ -37,4 +37,7 @@ struct CudaBackend {
 }  // namespace
 }  // namespace bfc
 
-NB_MODULE(_cuda, module) { bfc::ffi::DefineHandlers<bfc::CudaBackend>(module); }
+NB_MODULE(_cuda, module) {
+  bfc::ffi::DefineHandlers<bfc::CudaBackend>(module);
+  module.attr("jaxlib_version") = BFC_JAXLIB_VERSION;
+}

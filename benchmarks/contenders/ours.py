@@ -5,20 +5,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_biasfc as bfc
 
 from ..tasks import BITS, GROUP, LAYOUTS, Task
-from ..timing import Spelling, copies
+from ..timing import Spelling
 from .chain import backward, chained, on_device
 
 IMPLEMENTATION: Any = os.environ.get("BENCHMARK_IMPLEMENTATION") or None
 # Within jit the default leaves these ops to XLA, so the kernels have to be asked for.
 CHANNELWISE = IMPLEMENTATION or "native"
-SETTLING_READS = 256  # By then the kernels have moved weights to huge pages.
 
 
 def weights(task: Task, layout: str) -> Any:
@@ -43,14 +41,6 @@ def layer(task: Task, layout: str) -> Callable[..., Any]:
     return partial(bfc.fc, b=task.b, **options)
 
 
-def _settled(name: str, fun: Callable[..., Any], task: Task, operands: Iterator[Any]) -> Spelling:
-    """The spelling as a server runs it. Like a peer's packing, what happens once is not timed."""
-    run, x = jax.jit(fun), jnp.asarray(task.x(1))
-    for _ in range(SETTLING_READS * copies(task.bytes)):
-        run(x, *next(operands)).block_until_ready()
-    return chained(name, fun, task, operands)
-
-
 def spellings(task: Task) -> Iterator[Spelling]:
     def fun(small: Any, *large: Any) -> Any:
         if task.op == "gemv":
@@ -61,8 +51,8 @@ def spellings(task: Task) -> Iterator[Spelling]:
 
     if task.op == "fc":
         for layout in LAYOUTS:
-            yield _settled(layout, layer(task, layout), task, on_device(weights(task, layout)))
+            yield chained(layout, layer(task, layout), task, on_device(weights(task, layout)))
     elif task.op == "gemv":
-        yield _settled("", fun, task, on_device(*task.arrays))
+        yield chained("", fun, task, on_device(*task.arrays))
     else:
         yield chained("", backward(fun, task), task, on_device(*task.arrays))

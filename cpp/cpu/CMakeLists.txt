@@ -2,7 +2,7 @@
 
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
-  huge_pages.cc memory.cc run_channelwise.cc run_product.cc targets.cc threads.cc)
+  cores.cc huge_pages.cc memory.cc plan.cc run_channelwise.cc run_product.cc targets.cc threads.cc)
 target_link_libraries(bfc_cpu PUBLIC bfc_common Threads::Threads)
 
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)

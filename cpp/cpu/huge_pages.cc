@@ -7,14 +7,16 @@
 #include <string>
 
 #if defined(__linux__)
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 #endif
 
 namespace bfc::cpu {
 namespace {
 
-std::atomic<bool> in_use{true};
+std::atomic<bool> results_ask{true}, weights_move{false};
 
 constexpr int64_t kHugePage = 2 << 20;
 // Smaller weights gain too little to pay for moving their neighbours.
@@ -28,22 +30,58 @@ constexpr uint32_t kFirstTurn = 128, kTurns = 128, kRound = 2048;
 
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1 on; older headers lack it
 
-// MADV_COLLAPSE would override the administrator's "never".
-bool SystemAllows() {
-  std::ifstream file("/sys/kernel/mm/transparent_hugepage/enabled");
-  std::string modes;
-  return std::getline(file, modes) && modes.find("[never]") == std::string::npos;
+constexpr int64_t kSmallPage = 4096;
+
+// Empty if the file cannot be read.
+std::string FirstLine(const char* path) {
+  std::ifstream file(path);
+  std::string line;
+  std::getline(file, line);
+  return line;
 }
 
-// The page may hold other arrays too. It is moved only if all of it is in memory, so that the
-// process does not grow.
+// MADV_COLLAPSE would override the administrator's "never".
+bool SystemAllows() {
+  const std::string modes = FirstLine("/sys/kernel/mm/transparent_hugepage/enabled");
+  return !modes.empty() && modes.find("[never]") == std::string::npos;
+}
+
+// Whether all of a huge page's memory is present, and belongs to this process alone. Moving any
+// other page would cost memory: it would fill the gaps, or copy what a forked worker shares with
+// its parent. The flags are those of Linux's /proc/pid/pagemap, which has a word for each small
+// page.
+bool IsResidentAndPrivate(uintptr_t page) {
+  constexpr uint64_t kPresent = 1ull << 63, kFileOrShared = 1ull << 61, kExclusive = 1ull << 56;
+  const int file = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  uint64_t words[kHugePage / kSmallPage];
+  const bool read =
+      pread(file, words, sizeof words, page / kSmallPage * sizeof(uint64_t)) == sizeof words;
+  close(file);
+  return read && std::all_of(words, std::end(words), [](uint64_t word) {
+           return (word & (kPresent | kFileOrShared | kExclusive)) == (kPresent | kExclusive);
+         });
+}
+
+// A move puts the whole page on the node that held most of it, whatever the policy says. A policy
+// can be set on the thread, or on the range. Containers often refuse to tell, and then only a
+// machine with one node is safe.
+bool MayHaveNumaPolicy(uintptr_t page) {
+  constexpr unsigned long kOfAddress = 2;  // MPOL_F_ADDR. The default policy is 0.
+  int of_thread = 0, of_range = 0;
+  if (syscall(SYS_get_mempolicy, &of_thread, nullptr, 0ul, nullptr, 0ul) != 0 ||
+      syscall(SYS_get_mempolicy, &of_range, nullptr, 0ul, page, kOfAddress) != 0) {
+    const std::string nodes = FirstLine("/sys/devices/system/node/online");
+    return nodes.find_first_of(",-") != std::string::npos;
+  }
+  return of_thread != 0 || of_range != 0;
+}
+
+// The page may hold other arrays too, which move with it.
 void Collapse(uintptr_t page) {
-  static const bool allowed = SystemAllows() && sysconf(_SC_PAGESIZE) == 4096;
-  unsigned char resident[kHugePage / 4096];
-  void* const address = reinterpret_cast<void*>(page);
-  if (allowed && mincore(address, kHugePage, resident) == 0 &&
-      std::all_of(resident, std::end(resident), [](unsigned char state) { return state & 1; })) {
-    madvise(address, kHugePage, kCollapse);
+  static const bool allowed = SystemAllows() && sysconf(_SC_PAGESIZE) == kSmallPage;
+  if (allowed && IsResidentAndPrivate(page) && !MayHaveNumaPolicy(page)) {
+    madvise(reinterpret_cast<void*>(page), kHugePage, kCollapse);
   }
 }
 
@@ -81,16 +119,19 @@ uint32_t CountRead(uintptr_t address, int64_t bytes) {
 
 }  // namespace
 
-void UseHugePages(bool use) { in_use = use; }
+void UseHugePages(bool for_results, bool for_weights) {
+  results_ask = for_results;
+  weights_move = for_weights;
+}
 
 void PrepareOutput(void* data, int64_t bytes) {
-  if (bytes < 2 * kHugePage || !in_use) return;
+  if (bytes < 2 * kHugePage || !results_ask) return;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);
   AskForHugePages((start + kHugePage - 1) & -kHugePage, (start + bytes) & -kHugePage);
 }
 
 void NoteWeights(const void* data, int64_t bytes) {
-  if (bytes < kMinWeightBytes || !in_use) return;
+  if (bytes < kMinWeightBytes || !weights_move) return;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);
   const uint32_t turn = CountRead(start, bytes) % kRound - kFirstTurn;
   if (turn >= kTurns) return;

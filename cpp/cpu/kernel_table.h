@@ -26,11 +26,11 @@ struct Sums {
   int64_t stride;
 };
 
-// How many columns a kernel wants in a block.
+// How many columns a kernel needs in a block to be fast, which follows from how it reads weights.
 enum class Reach {
-  kAny,        // it reads down columns of weights
-  kWide,       // it reads along rows of weights, or reuses part of x from column to column
-  kWholeRows,  // it relies on the hardware's prefetching, which half rows make twice as slow
+  kAny,        // It reads each column's weights from end to end, so a few columns will do.
+  kWide,       // It reads along rows of weights, or reuses part of x from column to column.
+  kWholeRows,  // It relies on the hardware's prefetching, which is half as fast on half rows.
 };
 
 // The steps of one kind of product. Each is passed the `Product` subtype that it was chosen for.
@@ -38,6 +38,9 @@ enum class Reach {
 struct ProductKernel {
   int word_bytes;
   int column_step, depth_step;  // blocks start at multiples of these
+  // If not zero, blocks may start at multiples of this fraction of `column_step` too. Blocks so
+  // narrow are slower, but they let a layer keep more threads busy.
+  int finest_step;
   Reach reach;
   int short_depth;  // if not zero, blocks this shallow are as fast, and need less of x prepared
   // Rewrites the block's part of x in the form that `accumulate` reads.

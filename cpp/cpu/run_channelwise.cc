@@ -85,7 +85,7 @@ void RunSum(const ChannelSum& p, const Kernels& kernels, Pool& pool) {
   const int64_t parts = patches.parts();
   const std::unique_ptr<T[]> buffer(parts > 1 ? new T[p.groups * parts * p.channels] : nullptr);
   T* const partial = buffer ? buffer.get() : sums;
-  const int threads = ThreadsFor(pool, elements * ElementBytes(p.g.type) + 2 * x_bytes);
+  const int threads = ThreadsFor(pool.size(), elements * ElementBytes(p.g.type) + 2 * x_bytes);
   ParallelFor(pool, threads, patches.count(), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const auto [patch, row] = patches[i];
@@ -104,7 +104,7 @@ void Run(const Channelwise& p, const Kernels& kernels, Pool& pool) {
   if (elements == 0) return;
   PrepareOutput(p.out.data, bytes);
   constexpr int64_t kStep = 4 * kSpan;
-  const int threads = ThreadsFor(pool, bytes * (p.y.data ? 3 : 2));
+  const int threads = ThreadsFor(pool.size(), bytes * (p.y.data ? 3 : 2));
   ParallelFor(pool, threads, CeilDiv(elements, kStep), [&](int64_t begin, int64_t end) {
     kernels.channelwise(p, begin * kStep, Min(end * kStep, elements));
   });

@@ -1,4 +1,4 @@
-// Cuts a product into blocks and shares them among threads, for every weight format.
+// Runs the tasks of a product's plan on threads, for every weight format.
 
 #include <atomic>
 #include <bitset>
@@ -8,77 +8,11 @@
 #include "cpu/arithmetic.h"
 #include "cpu/huge_pages.h"
 #include "cpu/memory.h"
+#include "cpu/plan.h"
 #include "cpu/run.h"
 
 namespace bfc::cpu {
 namespace {
-
-// Bounds the prepared x at a few megabytes, and the length of any one running sum.
-constexpr int64_t kMaxPrepared = 1 << 20;
-constexpr int64_t kMaxDepth = 16 << 10;
-// A wide kernel reads this many columns in a row if it can: a page or more, which prefetches well.
-constexpr int64_t kWideColumns = 8192;
-// The depth is split until there are about this many blocks to share, each worth a thread's while.
-constexpr int64_t kEnoughBlocks = 8;
-constexpr int64_t kMinSliceBytes = 128 << 10;
-
-// All that decides the order of the additions. It depends on the shapes alone, so that results do
-// not change with the number of threads.
-struct Split {
-  int64_t rows;    // in a block
-  int64_t slices;  // parts of the depth that are summed apart, and added in order at the end
-  int64_t slice_depth;
-  int64_t depth;  // in a block
-};
-
-int64_t BlockRows(const Product& p) {
-  const int64_t blocks = CeilDiv(p.rows, kMaxBlockRows);
-  return blocks == 1 ? p.rows : RoundUp(CeilDiv(p.rows, blocks), 12);  // whole register tiles
-}
-
-// The most columns in a block. Its sums and the part of x in use stay in a 512 KB L2 cache.
-int64_t BlockColumns(const ProductKernel& kernel, int64_t rows) {
-  int64_t sums = 48 << 10;
-  if (kernel.reach == Reach::kWholeRows) {
-    sums = 64 << 10;
-  } else if (rows <= kFewRows) {
-    sums = kernel.reach == Reach::kWide ? 16 << 10 : 3 << 10;
-  }
-  return Min(kWideColumns, sums / rows) / kernel.column_step * kernel.column_step;
-}
-
-// Each slice has sums of its own, and starts its streams of weights anew. So two slices may have
-// sums of 1/24 the size of their weights, and each doubling beyond that, a quarter as much.
-bool SlicesPay(const Product& p, const ProductKernel& kernel, double weight_bytes, int64_t slices) {
-  const double column_bytes = p.depth * weight_bytes / slices;
-  const int64_t sum_bytes = BlockRows(p) * kernel.word_bytes;
-  if (column_bytes * p.columns < kMinSliceBytes) return false;
-  // Pieces of less than a page read slowly. Slices would cut up [N, K] weights, and with [K, N]
-  // they spare a narrow layer from being cut into columns.
-  if (kernel.reach == Reach::kAny && column_bytes < 4096) return false;
-  if (kernel.reach == Reach::kWholeRows && slices == 2 && p.columns <= 1024) return true;
-  return column_bytes >= 6 * slices * slices * sum_bytes;
-}
-
-Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_bytes) {
-  const int64_t rows = BlockRows(p);
-  const int64_t blocks =
-      p.groups * CeilDiv(p.rows, rows) *
-      CeilDiv(p.columns, kernel.reach == Reach::kAny ? kernel.column_step : kWideColumns);
-  int64_t slices = 1;
-  if (blocks < kEnoughBlocks) {
-    while (2 * slices * blocks <= kEnoughBlocks && SlicesPay(p, kernel, weight_bytes, 2 * slices)) {
-      slices *= 2;
-    }
-    slices = Max(slices, Min(p.depth / kMaxDepth, 64));
-  }
-  const int64_t slice_depth = RoundUp(Max(CeilDiv(p.depth, slices), 1), kernel.depth_step);
-  const int64_t most = Min(kMaxDepth, kMaxPrepared / rows);
-  const int64_t passes =
-      CeilDiv(slice_depth, kernel.short_depth ? Min(kernel.short_depth, most) : most);
-  return {rows, Max(CeilDiv(p.depth, slice_depth), 1), slice_depth,
-          RoundUp(CeilDiv(slice_depth, passes), kernel.depth_step)};
-}
 
 int64_t MatrixOf(const Product& p, int64_t group) {
   if (!p.index) return group;
@@ -88,34 +22,17 @@ int64_t MatrixOf(const Product& p, int64_t group) {
 
 class ProductJob {
  public:
-  ProductJob(const Product& p, const ProductKernel& kernel, double weight_bytes, int threads)
-      : p_(p), kernel_(kernel), split_(SplitFor(p, kernel, weight_bytes)) {
-    row_blocks_ = CeilDiv(p.rows, split_.rows);
-    max_columns_ = BlockColumns(kernel, split_.rows);
-    // A task is as narrow as the kernel allows, and a thread joins up the neighbours that it
-    // claims. A wide kernel instead gets the widest tasks that leave threads idle for no more
-    // than 1/16 of the time.
-    task_columns_ = kernel.column_step;
-    if (kernel.reach != Reach::kAny) {
-      const int64_t others = p.groups * row_blocks_ * split_.slices;
-      int64_t parts = CeilDiv(p.columns, max_columns_);
-      while (16 * others * parts < 15 * RoundUp(others * parts, threads)) ++parts;
-      task_columns_ = RoundUp(CeilDiv(p.columns, parts), kernel.column_step);
-    }
-    column_tasks_ = CeilDiv(p.columns, task_columns_);
-    max_columns_ =
-        task_columns_ * (split_.slices > 1 ? 1 : Min(max_columns_ / task_columns_, column_tasks_));
+  ProductJob(const Product& p, const ProductKernel& kernel, const Plan& plan)
+      : p_(p), kernel_(kernel), plan_(plan), split_(plan.split) {
     if (split_.slices > 1) ReserveSlices();
   }
 
-  int64_t tasks() const { return p_.groups * row_blocks_ * split_.slices * column_tasks_; }
-
   void Run(int64_t task, int64_t end) const {
     while (task < end) {
-      const int64_t first = task % column_tasks_;
+      const int64_t first = task % plan_.column_tasks;
       const int64_t count =
-          Min(Min(end - task, column_tasks_ - first), max_columns_ / task_columns_);
-      RunColumns(task / column_tasks_, first, count);
+          Min(Min(end - task, plan_.column_tasks - first), plan_.max_columns / plan_.task_columns);
+      RunColumns(task / plan_.column_tasks, first, count);
       task += count;
     }
   }
@@ -130,39 +47,39 @@ class ProductJob {
   // The padding keeps rows of sums in different cache sets.
   static int64_t Stride(int64_t columns) { return columns + 80; }
   int64_t SumsBytes() const {
-    return RoundUp(split_.rows * Stride(max_columns_) * kernel_.word_bytes, 64);
+    return RoundUp(split_.rows * Stride(plan_.max_columns) * kernel_.word_bytes, 64);
   }
 
   void ReserveSlices() {
     thread_local Scratch scratch;
-    const int64_t counters = tasks() / split_.slices, bytes = tasks() * SumsBytes();
+    const int64_t counters = plan_.tasks / split_.slices, bytes = plan_.tasks * SumsBytes();
     slices_ = scratch.Reserve(bytes + counters * sizeof(*finished_));
     finished_ = reinterpret_cast<std::atomic<int32_t>*>(slices_ + bytes);
     for (int64_t i = 0; i < counters; ++i) new (finished_ + i) std::atomic<int32_t>(0);
   }
 
-  char* SliceSums(int64_t strip, int64_t task) const {
-    return slices_ + (strip * column_tasks_ + task) * SumsBytes();
+  char* SliceSums(int64_t part, int64_t task) const {
+    return slices_ + (part * plan_.column_tasks + task) * SumsBytes();
   }
 
-  // A strip is one slice of one block of rows of one group.
-  void RunColumns(int64_t strip, int64_t first, int64_t count) const {
-    const int64_t slice = strip % split_.slices, row_block = strip / split_.slices;
+  // `part` numbers one slice of one block of rows of one group. Of its tasks, this runs `count`.
+  void RunColumns(int64_t part, int64_t first, int64_t count) const {
+    const int64_t slice = part % split_.slices, row_block = part / split_.slices;
     Block block;
-    block.group = row_block / row_blocks_;
+    block.group = row_block / plan_.row_blocks;
     block.matrix = MatrixOf(p_, block.group);
-    block.row = row_block % row_blocks_ * split_.rows;
+    block.row = row_block % plan_.row_blocks * split_.rows;
     block.rows = Min(split_.rows, p_.rows - block.row);
-    block.column = first * task_columns_;
-    block.columns = Min(count * task_columns_, p_.columns - block.column);
+    block.column = first * plan_.task_columns;
+    block.columns = Min(count * plan_.task_columns, p_.columns - block.column);
 
     thread_local Scratch scratch;
     thread_local Prepared prepared;
     const int64_t x_bytes = RoundUp(split_.rows, kPreparedRowStep) *
                             (split_.depth + kPreparedPadding) * kernel_.word_bytes;
     char* x = scratch.Reserve(x_bytes + (slices_ ? 0 : SumsBytes()));
-    const Sums sums = {slices_ ? SliceSums(strip, first) : x + x_bytes,
-                       Stride(count * task_columns_)};
+    const Sums sums = {slices_ ? SliceSums(part, first) : x + x_bytes,
+                       Stride(count * plan_.task_columns)};
     std::memset(sums.data, 0, block.rows * sums.stride * kernel_.word_bytes);
 
     const int64_t k_end = Min((slice + 1) * split_.slice_depth, p_.depth);
@@ -179,7 +96,7 @@ class ProductJob {
     if (!slices_) return kernel_.finish(p_, block, sums);
 
     // Whichever thread ends a task's last slice adds them all up, in a fixed order.
-    if (++finished_[row_block * column_tasks_ + first] < split_.slices) return;
+    if (++finished_[row_block * plan_.column_tasks + first] < split_.slices) return;
     char* total = SliceSums(row_block * split_.slices, first);
     for (int64_t other = 1; other < split_.slices; ++other) {
       kernel_.add(SliceSums(row_block * split_.slices + other, first), total,
@@ -192,9 +109,9 @@ class ProductJob {
 
   const Product& p_;
   const ProductKernel kernel_;
-  const Split split_;
+  const Plan& plan_;
+  const Split& split_;
   const uint64_t id_ = ++jobs_;
-  int64_t row_blocks_, max_columns_, task_columns_, column_tasks_;
   char* slices_ = nullptr;
   std::atomic<int32_t>* finished_ = nullptr;
 };
@@ -221,24 +138,23 @@ void NoteWeightsOf(const QuantizedProduct& p) {
   NoteStack(p, p.scale, p.panels * p.scale_groups * kPanel * sizeof(float));
 }
 
-// Readies the memory, and returns how many threads to use: none if there is nothing to compute.
+bool IsEmpty(const Product& p) { return p.groups == 0 || p.rows == 0 || p.columns == 0; }
+
 template <class Problem>
-int Start(const Problem& p, double weight_bytes, const Pool& pool) {
-  if (p.groups == 0 || p.rows == 0 || p.columns == 0) return 0;
-  const int64_t results = p.groups * p.rows * p.columns;
-  PrepareOutput(p.out.data, results * ElementBytes(p.out.type));
+void ReadyMemory(const Problem& p) {
+  PrepareOutput(p.out.data, p.groups * p.rows * p.columns * ElementBytes(p.out.type));
   NoteWeightsOf(p);
-  const double weights = static_cast<double>(p.groups) * p.depth * p.columns;
-  return ThreadsFor(pool, weights * weight_bytes + 5.0 * results, weights * p.rows);
 }
 
 template <class Problem>
 void RunBlocks(const Problem& p, ProductKernel (*choose)(const Problem&, int64_t),
                double weight_bytes, Pool& pool) {
-  const int threads = Start(p, weight_bytes, pool);
-  if (threads == 0) return;
-  const ProductJob job(p, choose(p, BlockRows(p)), weight_bytes, threads);
-  ParallelFor(pool, threads, job.tasks(),
+  if (IsEmpty(p)) return;
+  ReadyMemory(p);
+  const ProductKernel kernel = choose(p, BlockRows(p));
+  const Plan plan = PlanFor(p, kernel, weight_bytes, pool.size());
+  const ProductJob job(p, kernel, plan);
+  ParallelFor(pool, plan.threads, plan.tasks,
               [&job](int64_t begin, int64_t end) { job.Run(begin, end); });
 }
 
@@ -261,12 +177,13 @@ void Run(const DenseProduct& problem, const Kernels& kernels, Pool& pool) {
   }
   const int weight_bytes = ElementBytes(p.w.type);
   if (!IsTiny(p)) return RunBlocks(problem, kernels.dense, weight_bytes, pool);
-  if (const int threads = Start(p, weight_bytes, pool)) {
-    const int64_t step = CeilDiv(8 * kTinyElements, p.depth * p.columns);
-    ParallelFor(pool, threads, CeilDiv(p.groups, step), [&](int64_t begin, int64_t end) {
-      kernels.tiny(p, begin * step, Min(end * step, p.groups));
-    });
-  }
+  if (IsEmpty(p)) return;
+  ReadyMemory(p);
+  const int threads = ThreadsFor(p, weight_bytes, pool.size());
+  const int64_t step = CeilDiv(8 * kTinyElements, p.depth * p.columns);
+  ParallelFor(pool, threads, CeilDiv(p.groups, step), [&](int64_t begin, int64_t end) {
+    kernels.tiny(p, begin * step, Min(end * step, p.groups));
+  });
 }
 
 void Run(const Int8Product& p, const Kernels& kernels, Pool& pool) {

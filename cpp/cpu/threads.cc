@@ -21,21 +21,20 @@ constexpr std::chrono::microseconds kLinger{100};
 // Even a waiting helper costs a few cache misses to reach.
 constexpr double kMinNanosecondsPerThread = 4000;
 constexpr int kMaxHelpers = 255;
+// The caller invites this many helpers, and each of them this many more. Waking a thread takes
+// microseconds, so a caller that invited them all would spend longer on that than on its share.
+constexpr int kInvitations = 4;
 
 // If no core is idle at the moment that it wakes, as when Python is about to wait for the result,
 // Linux may queue a helper behind its caller, and leave both on that core for milliseconds. So the
-// caller lets it run, and it moves to another of its cores. It then gets all of them back.
+// caller lets it run, and it sleeps for an instant. Linux looks for an idle core again when it
+// wakes. Setting its affinity would do the same, but that is the host's to set, and sandboxes
+// forbid it.
 #if defined(__linux__)
 int CurrentCore() { return sched_getcpu(); }
 void LetHelpersStart() { std::this_thread::yield(); }
 void Leave(int core) {
-  cpu_set_t allowed;
-  if (core != CurrentCore() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(core, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0) {
-    sched_setaffinity(0, sizeof allowed, &allowed);
-  }
+  if (core == CurrentCore()) std::this_thread::sleep_for(std::chrono::microseconds(1));
 }
 #else
 int CurrentCore() { return 0; }
@@ -44,25 +43,38 @@ void Leave(int) {}
 #endif
 
 struct Job {
-  const std::function<void(int64_t, int64_t)>* run;  // valid while a task is unfinished
+  // These two belong to the caller, so they are valid only while a task is unfinished.
+  const std::function<void(int64_t, int64_t)>* run;
+  Pool* pool;
   int64_t tasks;
   int threads;
   const int callers_core = CurrentCore();
   std::atomic<int64_t> next{0}, done{0};
   std::atomic<bool> out_of_memory{false};
 
-  void Work() {
-    for (int64_t begin = next.load(std::memory_order_relaxed); begin < tasks;) {
-      // Long ranges first keep memory streams unbroken; short ones last even out the finish.
-      const int64_t count = std::max<int64_t>(1, (tasks - begin) / (2 * threads));
-      if (!next.compare_exchange_weak(begin, begin + count, std::memory_order_relaxed)) continue;
+  struct Range {
+    int64_t begin, end;
+  };
+
+  // The range is empty if no task is left. Unlike a compare-and-swap, the addition never has to be
+  // tried again, which with many threads would make each claim wait for all the others.
+  Range Claim() {
+    const int64_t left = tasks - next.load(std::memory_order_relaxed);
+    if (left <= 0) return {tasks, tasks};
+    const int64_t count = TasksToClaim(left, threads);
+    const int64_t begin = next.fetch_add(count, std::memory_order_relaxed);
+    return {std::min(begin, tasks), std::min(begin + count, tasks)};
+  }
+
+  // Runs a range that this thread has claimed, and then others until none is left.
+  void Work(Range range) {
+    for (; range.begin < range.end; range = Claim()) {
       try {
-        (*run)(begin, begin + count);
+        (*run)(range.begin, range.end);
       } catch (const std::bad_alloc&) {
         out_of_memory.store(true, std::memory_order_relaxed);
       }
-      done.fetch_add(count, std::memory_order_release);
-      begin = next.load(std::memory_order_relaxed);
+      done.fetch_add(range.end - range.begin, std::memory_order_release);
     }
   }
 };
@@ -89,11 +101,17 @@ void Relax(int spins) {
 #endif
 }
 
-void Help(Seat& seat) {
+void Invite(const std::shared_ptr<Job>& job, int first_seat) noexcept;
+
+void Help(int number) {
+  Seat& seat = seats[number];
   for (;;) {
     const std::unique_ptr<Seat::Offer> job(seat.offer.exchange(kNothing));
     Leave((*job)->callers_core);
-    (*job)->Work();
+    // While this helper holds a range the caller cannot return, and so the pool is safe to use.
+    const Job::Range range = (*job)->Claim();
+    if (range.begin < range.end) Invite(*job, kInvitations * (number + 1));
+    (*job)->Work(range);
     const auto deadline = std::chrono::steady_clock::now() + kLinger;
     for (int spins = 0; seat.offer.load(std::memory_order_relaxed) == kNothing; ++spins) {
       Seat::Offer* expected = kNothing;
@@ -107,15 +125,16 @@ void Help(Seat& seat) {
 }
 
 // It must not throw once a helper has the job, because `run` would not outlive the helper.
-void Invite(Pool& pool, const std::shared_ptr<Job>& job) noexcept {
+void Invite(const std::shared_ptr<Job>& job, int first_seat) noexcept {
   bool woke = false;
-  for (int i = 0; i < std::min(job->threads - 1, kMaxHelpers); ++i) {
+  const int end = std::min({first_seat + kInvitations, job->threads - 1, kMaxHelpers});
+  for (int i = first_seat; i < end; ++i) {
     Seat& seat = seats[i];
     auto* offer = new (std::nothrow) Seat::Offer(job);
     if (!offer) break;
     Seat::Offer* previous = seat.offer.exchange(offer);
     if (!previous) {
-      pool.Schedule([&seat] { Help(seat); });
+      job->pool->Schedule([i] { Help(i); });
       woke = true;
     } else if (previous != kNothing) {
       delete previous;
@@ -132,18 +151,23 @@ void ParallelFor(Pool& pool, int threads, int64_t tasks,
   // Shared, because a helper may start after this call has returned.
   const auto job = std::make_shared<Job>();
   job->run = &run;
+  job->pool = &pool;
   job->tasks = tasks;
   job->threads = std::min<int64_t>(threads, tasks);
-  Invite(pool, job);
-  job->Work();
+  Invite(job, 0);
+  job->Work(job->Claim());
   for (int spins = 0; job->done.load(std::memory_order_acquire) < tasks; ++spins) Relax(spins);
   if (job->out_of_memory) throw std::bad_alloc();
 }
 
-int ThreadsFor(const Pool& pool, double bytes, double multiply_adds) {
+int64_t TasksToClaim(int64_t left, int threads) {
+  return std::max<int64_t>(1, left / (2 * threads));
+}
+
+int ThreadsFor(int available, double bytes, double multiply_adds) {
   const double nanoseconds = bytes / 20 + multiply_adds / 40;  // roughly, on one core
   const double useful = nanoseconds / kMinNanosecondsPerThread;
-  return useful < 2 ? 1 : std::min<double>(useful, pool.size());
+  return useful < 2 ? 1 : std::min<double>(useful, available);
 }
 
 }  // namespace bfc::cpu

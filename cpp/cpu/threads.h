@@ -10,6 +10,7 @@ namespace bfc::cpu {
 class Pool {
  public:
   virtual int size() const = 0;  // how many threads may work on one call, the caller included
+  // A helper may call this too, but never after its ParallelFor has returned.
   virtual void Schedule(std::function<void()> task) = 0;
 
  protected:
@@ -22,7 +23,12 @@ class Pool {
 void ParallelFor(Pool& pool, int threads, int64_t tasks,
                  const std::function<void(int64_t, int64_t)>& run);
 
-// How many threads pay off for work that moves this many bytes, and does this much arithmetic.
-int ThreadsFor(const Pool& pool, double bytes, double multiply_adds = 0);
+// How many of the tasks that are left a thread takes at once. Long ranges at first keep streams of
+// memory unbroken, and short ones at the end let the threads finish together.
+int64_t TasksToClaim(int64_t left, int threads);
+
+// How many of the available threads pay off, for work that moves this many bytes and does this much
+// arithmetic.
+int ThreadsFor(int available, double bytes, double multiply_adds = 0);
 
 }  // namespace bfc::cpu

@@ -29,7 +29,7 @@ if(JAX_BIASFC_TESTS)
 endif()
 
 if(JAX_BIASFC_PYTHON)
-  nanobind_add_module(_cuda NOMINSIZE NB_SUPPRESS_WARNINGS ../cuda_module.cc)
+  nanobind_add_module(_cuda ${module_options} ../cuda_module.cc)
   target_link_libraries(_cuda PRIVATE bfc_cuda bfc_ffi)
   install(TARGETS _cuda LIBRARY DESTINATION jax_biasfc COMPONENT cuda)
 endif()

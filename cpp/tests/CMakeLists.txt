@@ -12,6 +12,9 @@ set_target_properties(bfc_sweep PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE
 add_executable(kernel_test kernel_test.cc)
 target_link_libraries(kernel_test PRIVATE bfc_cpu bfc_sweep)
 
+add_executable(plan_test plan_test.cc)
+target_link_libraries(plan_test PRIVATE bfc_cpu)
+
 # Built from the one source, so that a ThreadSanitizer build need not compile the kernels.
 find_package(Threads REQUIRED)
 add_executable(thread_test thread_test.cc ../cpu/threads.cc)

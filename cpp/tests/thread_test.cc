@@ -5,14 +5,11 @@
 #include <atomic>
 #include <cstdio>
 #include <future>
+#include <map>
 #include <mutex>
 #include <new>
 
 #include "tests/thread_pool.h"
-
-#if defined(__linux__)
-#include <sched.h>
-#endif
 
 namespace bfc::tests {
 namespace {
@@ -80,46 +77,28 @@ bool HelpersDoJoin() {
   return started == 40;
 }
 
-#if defined(__linux__)
-// The caller is held to one core, and the helper is put there just before it starts.
-bool AHelperLeavesItsCallersCore() {
-  cpu_set_t all, one;
-  sched_getaffinity(0, sizeof all, &all);
-  const int core = sched_getcpu();
-  CPU_ZERO(&one);
-  CPU_SET(core, &one);
-  struct CrowdedPool final : cpu::Pool {
-    const cpu_set_t* all;
-    std::thread helper;
-    int size() const override { return 2; }
+// No task can end until all 64 have started, so each has its own thread. If one thread woke all the
+// others, the time before the last starts would grow with their number.
+bool WakingIsShared() {
+  struct CountingPool final : cpu::Pool {
+    std::mutex mutex;
+    std::map<std::thread::id, int> wakes;
+    ThreadPool threads{63};
+    int size() const override { return threads.size(); }
     void Schedule(std::function<void()> task) override {
-      helper = std::thread([this, task] { sched_setaffinity(0, sizeof *all, all), task(); });
+      const std::lock_guard lock(mutex);
+      ++wakes[std::this_thread::get_id()];
+      threads.Schedule(std::move(task));
     }
   } pool;
-  pool.all = &all;
-  sched_setaffinity(0, sizeof one, &one);
-  const auto caller = std::this_thread::get_id();
-  int moved = 0, free = 0;
-  for (int round = 0; round < 20; ++round) {
-    std::promise<void> helped;
-    const std::shared_future<void> done = helped.get_future();
-    std::once_flag first;
-    cpu::ParallelFor(pool, 2, 2, [&](int64_t, int64_t) {
-      if (std::this_thread::get_id() == caller) return done.wait();
-      std::call_once(first, [&] {
-        moved += sched_getcpu() != core;
-        cpu_set_t now;
-        free += sched_getaffinity(0, sizeof now, &now) == 0 && CPU_EQUAL(&now, &all);
-        helped.set_value();
-      });
-    });
-    pool.helper.join();
-  }
-  sched_setaffinity(0, sizeof all, &all);
-  // The scheduler is free to move it back, and on a busy machine it sometimes does.
-  return free == 20 && (moved >= 15 || CPU_COUNT(&all) == 1);
+  std::atomic<int> started{0};
+  cpu::ParallelFor(pool, 64, 64, [&](int64_t, int64_t) {
+    for (++started; started < 64;) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  });
+  int total = 0, most = 0;
+  for (const auto& [thread, count] : pool.wakes) total += count, most = std::max(most, count);
+  return total == 63 && most <= 4;
 }
-#endif
 
 bool OutOfMemoryReachesTheCaller() {
   ThreadPool pool(3);
@@ -148,9 +127,7 @@ int main() {
       {"a busy pool", BusyPool},
       {"the caller is the pool of one", CallerIsThePoolOfOne},
       {"helpers do join", HelpersDoJoin},
-#if defined(__linux__)
-      {"a helper leaves its caller's core", AHelperLeavesItsCallersCore},
-#endif
+      {"waking 63 helpers is shared", WakingIsShared},
       {"out of memory reaches the caller", OutOfMemoryReachesTheCaller}};
   int passed = 0, failed = 0;
   for (const auto& [name, test] : tests) {

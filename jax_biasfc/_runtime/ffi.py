@@ -13,31 +13,36 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib.version
 import numpy as np
 from jax import Array, lax
 
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._base.formulas import ACTIVATIONS
+from jax_biasfc._runtime.cpu_quota import cpu_quota
 
 # Exported programs hold these names, so each must go on accepting all that it ever has.
 _PREFIX = "jax_biasfc_"
 # For each of JAX's platforms: our module, and XLA's name for the platform.
 _BACKENDS = {"cpu": ("jax_biasfc._cpu", "cpu"), "cuda": ("jax_biasfc._cuda", "CUDA")}
+# The version of XLA's FFI in the oldest jaxlib that we support.
+_OLDEST_FFI = (0, 3)
 _instruction_set = ""
 
 
-def _runtime_ffi_version() -> tuple[int, ...]:
-    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 def _load(name: str, xla_platform: str) -> ModuleType:
     module = importlib.import_module(name)
-    # Registering a handler that is too new would take XLA's whole back end down with it.
-    if module.ffi_version > (runtime := _runtime_ffi_version()):
+    # Registering a handler that is too new would take XLA's whole back end down with it. jaxlib
+    # does not say which FFI it has, but that is never older than an earlier release's.
+    built_with, installed = module.jaxlib_version, jaxlib.version.__version__
+    if module.ffi_version > _OLDEST_FFI and _release(built_with) > _release(installed):
         raise ImportError(
-            f"{name} was built for XLA FFI {module.ffi_version}, but this jaxlib has {runtime}. "
-            "Upgrade jaxlib, or reinstall jax_biasfc so that it builds against this one."
+            f"{name} was built for the XLA FFI of jaxlib {built_with}, but jaxlib {installed} is "
+            "installed. Upgrade jaxlib, or reinstall jax_biasfc so that it builds against this one."
         )
     for target, handler in module.handlers().items():
         jax.ffi.register_ffi_target(_PREFIX + target, handler, platform=xla_platform)
@@ -59,6 +64,11 @@ if "cpu" not in _modules:
 
 def has_kernels(platform: str | None) -> bool:
     return platform in _modules
+
+
+def has_handler(platform: str | None, target: str) -> bool:
+    """Whether the platform's back end has this custom call."""
+    return platform in _modules and target in _modules[platform].handlers()
 
 
 def instruction_sets() -> list[str]:
@@ -90,9 +100,15 @@ def configure(settings: Mapping[str, str] = os.environ) -> None:
     threads = settings.get("JAX_BIASFC_NUM_THREADS")
     if threads and not (threads.isdecimal() and int(threads) > 0):
         raise ValueError(f"JAX_BIASFC_NUM_THREADS must be a positive integer; got {threads!r}")
-    if (pages := settings.get("JAX_BIASFC_HUGE_PAGES") or "1") not in ("0", "1"):
+    if (pages := settings.get("JAX_BIASFC_HUGE_PAGES", "")) not in ("", "0", "1"):
         raise ValueError(f"JAX_BIASFC_HUGE_PAGES must be 0 or 1; got {pages!r}")
-    _modules["cpu"].configure(best, min(int(threads or sys.maxsize), sys.maxsize), pages == "1")
+    _modules["cpu"].configure(
+        best,
+        threads=min(int(threads or cpu_quota() or sys.maxsize), sys.maxsize),
+        cap_at_cores=not threads,
+        huge_results=pages != "0",
+        huge_weights=pages == "1",
+    )
     _instruction_set = best
 
 

@@ -18,7 +18,8 @@ BFC_INLINE IntX ToIntX(U32 bytes) {
 
 constexpr int kUnsignedOffset = 128;
 
-// Each sum is pinned: as a tree, the additions would need more registers than there are.
+// InRegister stops the compiler from regrouping the additions as a tree, which would need more
+// registers than there are.
 BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) {
   return InRegister(U32(U16(sums) + U16(PairProducts(u, s))));  // 8 * 2 * 15 * 127 fits in int16
 }

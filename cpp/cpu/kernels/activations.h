@@ -6,7 +6,7 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// e^x to about one rounding error. It reaches infinity, but stops short of zero.
+// e^x, to about one rounding error. A large x gives infinity, but a very negative one gives e^-80.
 template <class T>
 BFC_INLINE Vector<T> Exp(Vector<T> x) {
   constexpr bool kDouble = sizeof(T) == 8;
@@ -29,7 +29,7 @@ BFC_INLINE Vector<T> Exp(Vector<T> x) {
   return sum * Vector<T>(Bits(shifted) << kMantissa);
 }
 
-// Each comparison is false for NaN, which so passes through.
+// Each comparison below is false for NaN, so that a NaN comes out as it went in.
 template <class T>
 BFC_INLINE Vector<T> Activate(Vector<T> z, Activation activation) {
   using V = Vector<T>;

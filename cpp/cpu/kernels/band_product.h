@@ -1,8 +1,10 @@
 // Products of few rows with dense [K, N] weights. A tile of weights goes from memory to registers,
 // and stays there while every row of x and its sums pass by.
 //
-// The depth is cut into a few runs, and a band takes one row of weights from each. That makes a few
-// long streams, which the hardware prefetches far better than many neighbouring rows.
+// A band is the few rows of weights that are multiplied together, in one pass over the sums. They
+// are not neighbours: the depth is cut into a few long runs, and a band takes one row from each.
+// Each run is then read from start to end, which the hardware prefetches far better than many short
+// rows.
 
 #pragma once
 
@@ -10,8 +12,9 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// x is laid out as [band][row][step], and the sums as [tile][row][column], so that each is one more
-// stream. What the runs leave over of the depth makes one last band, padded with zeros.
+// x is laid out as [band][row][step], and the sums as [tile][row][column], so that both are read
+// from start to end too. If the runs do not divide the depth, the rest is one last band, padded
+// with zeros.
 template <class Kind>
 struct Bands {
   using Word = typename Kind::Word;
@@ -100,7 +103,8 @@ struct Bands {
       // never mix, and those sums are not stored.
       const int64_t direct =
           whole ? Min(tiles, (WeightsEnd<Element>(p) - w[kStreams - 1]) / kColumns) : 0;
-      // Near the end of part of a row, what comes next is the start of that part in the next row.
+      // A block that is narrower than the matrix must not prefetch its neighbour's columns. So from
+      // the tile `turn` on, it prefetches its own first columns in the next row.
       const int64_t turn = block.columns == p.columns ? direct : Clamp(tiles - kAhead, 0, direct);
       multiply(w, 0, turn, kAhead * kColumns);
       if (turn < direct) {

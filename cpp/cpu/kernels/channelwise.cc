@@ -24,7 +24,8 @@ BFC_INLINE void ForRuns(const ChannelView& view, int64_t position, int64_t count
   }
 }
 
-// Writes each element's value. `to` needs room for a vector more, which is left defined.
+// Writes, for each element, the value of its channel. `to` needs room for one vector past the end,
+// which is filled too, so that a loop may read it.
 template <class T>
 void Spread(const ChannelView& view, const T* values, int64_t position, int64_t count, T* to) {
   ForRuns(view, position, count, [&](int64_t channel, int64_t offset, int64_t length) {
@@ -38,7 +39,8 @@ void Spread(const ChannelView& view, const T* values, int64_t position, int64_t 
   Store(to + count, Vector<T>{});
 }
 
-// The reverse: totals each channel's elements. `from` is readable for a vector more.
+// Does the reverse, adding up each channel's elements. `from` must be readable for one vector past
+// its end.
 template <class T>
 void Gather(const ChannelView& view, const T* from, int64_t position, int64_t count, T* sums) {
   ForRuns(view, position, count, [&](int64_t channel, int64_t offset, int64_t length) {

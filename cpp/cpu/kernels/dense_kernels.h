@@ -20,7 +20,8 @@ int64_t MaxBandRows(const Product& p) {
 template <class Kind>
 int64_t MaxLaneRows(const Product& p) {
   const int64_t most = Clamp(Min(p.depth, p.columns) / 4, 32, Kind::kTiles.most_lane_rows);
-  return Lanes<Kind>::kCell == 1 ? most : Min(most, p.depth / 12 + 4);  // Cells must be summed too.
+  // Where a row has several lanes they are added up at the end, which a short depth cannot repay.
+  return Lanes<Kind>::kCell == 1 ? most : Min(most, p.depth / 12 + 4);
 }
 
 template <class Kind, class Element, auto kFinish>
@@ -38,7 +39,8 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
   kernel.finish = kFinish;
   // Rare pairs of types, such as narrow weights in a float64 product, stop at the general kernels.
   if constexpr (sizeof(Word) == 4 || sizeof(Element) == 8) {
-    // These are for products of one block of rows: the blocks of a longer one can be short too.
+    // These tests use the product's rows, not the block's. A product of many rows can have short
+    // blocks too, and is still faster with packed weights.
     if (!p.transpose_w && p.rows <= MaxBandRows<Kind>(p)) {
       kernel.depth_step = Bands<Kind>::kStreams;
       kernel.reach = Reach::kWholeRows;
@@ -50,6 +52,7 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
         kernel.accumulate = AccumulateDots<Kind, Element, count>;
         kernel.column_step = DotWidth<Kind>(count) * kLanes<Word>;
       });
+      kernel.finest_step = Min(kernel.column_step, 8);
       kernel.reach = Reach::kAny;
     } else if (p.transpose_w && p.rows <= MaxLaneRows<Kind>(p)) {
       kernel.column_step = Lanes<Kind>::kWidth * kLanes<Word>;

@@ -25,13 +25,16 @@ void AccumulateDots(const Product& p, const Block& block, const void* prepared, 
   const auto weights = WeightRows<Element>(p, block);
   const Element* const end = WeightsEnd<Element>(p);
   const int64_t plane = Plane<Kind>(block);
-  const int64_t columns = block.columns, run = RoundUp(CeilDiv(columns, kWidth), kCount);
+  const int64_t columns = block.columns, run = CeilDiv(columns, kWidth);
   const int64_t whole = block.depth / kRun * kCount, rest = block.depth % kRun;
 
-  for (int64_t first = 0; first < Min(run, columns); first += kCount) {
+  for (int64_t first = 0; first < run; first += kCount) {
     V partial[kRows][kWidth][kCount];
-    for (int i = 0; i < kCount; ++i) {
-      // Columns beyond the last repeat it. Their sums are never stored.
+    // Lanes past the end of a run add zero to the sums of the next run's first columns.
+    const int count = Min(kCount, run - first);
+    if (count < kCount) __builtin_memset(partial, 0, sizeof partial);
+    for (int i = 0; i < count; ++i) {
+      // Columns beyond the last repeat it. Their sums are zeroed before they are added.
       const auto column = [&](int c) { return weights[Min(c * run + first + i, columns - 1)]; };
       const Element* w[kWidth];
       BFC_UNROLL for (int c = 0; c < kWidth; ++c) w[c] = column(c);
@@ -59,7 +62,8 @@ void AccumulateDots(const Product& p, const Block& block, const void* prepared, 
     for (int r = 0; r < kRows; ++r) {
       for (int c = 0; c < kWidth && c * run + first < columns; ++c) {
         Word* to = RowsOf<Word>(sums)[r] + c * run + first;
-        Store(to, Load<Word>(to) + SumEach(partial[r][c]));
+        Store(to,
+              Load<Word>(to) + KeepFirst<Word>(SumEach(partial[r][c]), columns - c * run - first));
       }
     }
   }

@@ -1,6 +1,6 @@
-// Products of some vectors' worth of rows with dense [N, K] weights. Here the lanes run along the
-// rows of x, and each weight is broadcast. So the weights are read once, as they lie, at an even
-// pace, and are never transposed.
+// Products of a moderate number of rows with dense [N, K] weights. The lanes of a vector hold
+// different rows of x, and each weight is broadcast to all of them. So only x is transposed, and
+// the weights are read once, as they lie, at an even pace.
 
 #pragma once
 
@@ -8,8 +8,10 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// A vector holds a cell of each of kRows rows: one word, or in a wide vector a few along the depth.
-// The rows of x are taken a tile at a time, each laid out as [cell][vector].
+// A vector is divided among kRows rows, and each row's part is called a cell. A cell is one word,
+// or in a wide vector a few words along the depth, whose sums are added together at the end. The
+// rows of x are taken a tile at a time, and each tile is laid out as [cell along the depth][vector
+// of rows].
 template <class Kind>
 struct Lanes {
   using Word = typename Kind::Word;
@@ -19,8 +21,9 @@ struct Lanes {
   static constexpr int kValueBytes = kParts<Kind> * sizeof(typename Kind::Value);  // of prepared x
   static constexpr int kTileVectors = Kind::kTiles.lane.rows;
   static constexpr int kRun = kDepthRun<Kind>;
-  // A last tile of one vector would wait on its loads. Floats instead take one more vector in the
-  // tile before, and go over half of the columns at a time.
+  // A tile of one vector loads a weight for every multiplication, and so waits on its loads. With
+  // floats, a last vector instead joins the tile before, which takes half of the columns at a time
+  // so that its sums still fit in the registers.
   static constexpr int kMaxVectors = kTileVectors + (Kind::kDepth == 1);
 
   static BFC_INLINE int64_t Words(const Block& block) {
@@ -149,7 +152,8 @@ struct Lanes {
           });
         };
         if (whole) multiply(w, 0, whole);
-        // Only now: reading a row's end any sooner would wait for memory.
+        // The ends of the rows are copied only now, when the loop above has brought them into
+        // cache.
         for (int c = 0; rest && row == 0 && c < kWidth; ++c) {
           padded[c].Read(w[c] + whole, rest, WeightsEnd<Element>(p));
         }

@@ -1,6 +1,7 @@
-// Products of dense [N, K] weights with a few rows more than fill whole vectors. Those would cost
-// the lane kernel a whole vector more. So the dot kernel takes them, a run of columns behind it,
-// while the weights are still in cache.
+// Products of dense [N, K] weights with a row count just past a whole number of vectors. The lane
+// kernel multiplies a vector of rows at once, so with eight in each, 17 rows would cost as much
+// as 24. Instead the dot kernel takes the last few rows. It follows the lane kernel through the
+// columns, a run at a time, while their weights are still in cache.
 
 #pragma once
 
@@ -14,7 +15,8 @@ struct Mixed {
   using Word = typename Kind::Word;
   static constexpr int kRows = kLaneRows<Kind>, kMaxDots = Max(kRows * 3 / 8, 1);
 
-  // With only two or three vectors of four rows, one more costs less than a second pass does.
+  // Where a vector holds only four rows and the product has few of them, one more vector costs less
+  // than the dot kernel's second pass over the weights.
   static BFC_INLINE bool Suits(int64_t rows) {
     return rows > kLanes<Word> && rows % kRows != 0 && rows % kRows <= kMaxDots;
   }

@@ -1,5 +1,6 @@
 // The kinds of arithmetic that the dense product kernels are written over, and the steps that all
-// product kernels share. A word is one lane: one float, or kDepth small integers.
+// product kernels share. A word is what one lane of a vector holds: one float, or four int8 values
+// that are neighbours along the depth. A step is one word's worth of the depth.
 
 #pragma once
 
@@ -7,8 +8,11 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// `AcrossRows` reads kDepth rows of [K, N] weights, and gives the kDepth vectors that they make.
-// That is quicker if their columns need not be in order. `PutInOrder` then sorts their sums.
+// A kind says how to load and multiply words. `kDepth` is the number of values in one.
+//
+// `AlongDepth` loads a vector from [N, K] weights, whose words lie ready in memory. `AcrossRows`
+// builds kDepth vectors from kDepth rows of [K, N] weights. For int8 that is quicker if the columns
+// may come out shuffled, and `PutInOrder` then undoes the shuffle once, on the sums.
 
 template <class T>
 struct FloatKind {
@@ -35,7 +39,7 @@ struct FloatKind {
   static BFC_INLINE void PutInOrder(const V* from, V* to) { *to = *from; }
 };
 
-// Unsigned, so that sums may wrap around on the way to a total that fits.
+// The sums are unsigned, so that they may wrap around on the way to a total that fits.
 struct IntKind {
   using Value = int8_t;
   using Word = uint32_t;
@@ -65,7 +69,7 @@ struct IntKind {
   }
 };
 
-// One step of [K, N] weights, kWidth vectors wide.
+// Loads one step of [K, N] weights, kWidth vectors wide.
 template <class Kind, bool kInOrder = true, class Element, int kWidth>
 BFC_INLINE void ReadAcross(const Element* p, int64_t stride, typename Kind::V (&to)[kWidth]) {
   static_assert(kWidth % Kind::kDepth == 0);
@@ -74,7 +78,8 @@ BFC_INLINE void ReadAcross(const Element* p, int64_t stride, typename Kind::V (&
   }
 }
 
-// What IntMadd adds beyond the true products, over `count` values of x.
+// On some targets IntMadd adds an excess that depends on x alone. Multiplying `count` values of x
+// by zero weights reveals it, so that it can be taken off the sums.
 BFC_INLINE uint32_t Excess(const int8_t* x, int64_t count) {
   U32 sums = {};
   ForVectors<int8_t>(count, [&](int64_t k, auto lanes) {
@@ -83,7 +88,8 @@ BFC_INLINE uint32_t Excess(const int8_t* x, int64_t count) {
   return SumLanes(sums);
 }
 
-// Where x has two parts, they are stored alike, the second `plane` words after the first.
+// Targets with no int8 dot product keep x as two vectors, such as its signs and its sizes. The two
+// parts are laid out alike, the second `plane` words after the first.
 template <class Kind>
 constexpr int kParts = sizeof(typename Kind::X) / sizeof(typename Kind::V);
 
@@ -152,8 +158,9 @@ BFC_INLINE void Clear(V (&tile)[kRows][kWidth]) {
   Fill(tile, [](int, int) { return V{}; });
 }
 
-// For a loop that reads `step` elements of each stream, from `k` on. Fewer streams need a longer
-// lead to keep as many lines on their way, and eight need no help.
+// Prefetches each stream once for each cache line, in a loop that is at element `k` and advances by
+// `step`. Fewer streams need a longer lead to keep as many lines on their way, and with eight the
+// hardware needs no help.
 template <class Element, int kStreams>
 BFC_INLINE void PrefetchStreams(const Element* const (&streams)[kStreams], int64_t k, int step) {
   if (kStreams >= 8 || k * sizeof(Element) % kCacheLine >= step * sizeof(Element)) return;
@@ -190,7 +197,7 @@ BFC_INLINE int64_t PreparedStride(const Block& block) {
 template <class Kind>
 constexpr int kLaneRows = Min(kTuning.rows_in_a_vector, kLanes<typename Kind::Word>);
 
-// Any kernel's layout of x fits in this many words.
+// The words between the two parts of prepared x. Any kernel's layout of one part fits in as many.
 template <class Kind>
 BFC_INLINE int64_t Plane(const Block& block) {
   return RoundUp(block.rows, kLaneRows<Kind>) * PreparedStride<Kind>(block);

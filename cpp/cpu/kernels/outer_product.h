@@ -7,8 +7,9 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// A strip is the columns of one register tile, widened and laid end to end. A few strips, of
-// kPackedSteps steps in all, stay in L1, or a large L2, while every row of x passes by.
+// Weights are first packed into strips. A strip is as many columns as one register tile has,
+// widened to the type of the sums, with its steps laid end to end. A few strips, of kPackedSteps
+// steps in all, stay in L1, or in a large L2, while every row of x is multiplied by them.
 template <class Kind>
 constexpr int kStripWidth = Kind::kTiles.outer.width;
 template <class Kind>
@@ -84,8 +85,9 @@ __attribute__((noinline)) void StripTiles(Rows<const Word> x, int64_t plane,
   }
 }
 
-// Any format: `weights.Pack(region, strips)` fills strips of `steps` steps at the most, and
-// `weights.Lines(region)` says what that will read.
+// The product for weights of any format. `weights.Pack(region, strips)` fills strips of at most
+// `steps` steps, and `weights.Lines(region)` says what memory that will read, so it can be
+// prefetched.
 template <class Kind, class Weights>
 void PackedProduct(const Block& block, const void* prepared, const Weights& weights, int steps,
                    Sums sums) {

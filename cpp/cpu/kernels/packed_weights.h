@@ -22,7 +22,8 @@ struct RowMajorWeights {
     const int64_t reach = (Kind::kDepth - 1) * from.stride + strips * kColumns;
     int64_t whole = region.depth / Kind::kDepth;
     while (whole > 0 && end - from[(whole - 1) * Kind::kDepth] < reach) --whole;
-    // A cache line at a time: the rows may all fall in one set of L1, and evict each other.
+    // Each row's cache line is used up before the next row is read, because the rows may all fall
+    // in one set of L1, and evict each other.
     constexpr int kTogether = Max(1, kCacheLine / (kColumns * sizeof(Element)));
     const auto copy = [&](int64_t first, auto count) __attribute__((always_inline)) {
       const Element* row = from.data + first * kColumns;
@@ -57,8 +58,8 @@ struct RowMajorWeights {
 
 template <class Kind, class Element>
 void AccumulateRowMajor(const Product& p, const Block& block, const void* x, Sums sums) {
-  // A shallow band reads long runs of each row, which memory likes. But each band costs a pass
-  // over the sums, which more rows of x make dearer.
+  // Packing few rows of weights at a time reads a long run of each, which memory is quick at. But
+  // each such region costs a pass over the sums, so more rows of x call for deeper regions.
   const int band = (block.rows <= 32 ? 32 : block.rows <= 64 ? 64 : 128) / Min(Kind::kDepth, 2);
   const int steps = p.columns <= 64 ? kPackedSteps<Kind> : Min(band, kPackedSteps<Kind>);
   PackedProduct<Kind>(

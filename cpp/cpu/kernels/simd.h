@@ -46,7 +46,7 @@ BFC_INLINE Vector<T> Splat(T value) {
   return value - Vector<T>{};  // Unlike adding zero, this keeps -0.0, so the compiler drops it.
 }
 
-// For values below 2^22: a float this large has no bits for a fraction.
+// Rounds values below 2^22. The sum is so large that a float has no bits left for its fraction.
 BFC_INLINE F32 RoundToEven(F32 v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
 
 // Takes an integer, because the address may lie beyond the array.

@@ -37,7 +37,7 @@ void FixedProducts(const T* __restrict x, const T* __restrict w, int64_t w_step,
   }
 }
 
-// A square matrix times a vector, and the two gradients of that.
+// The sizes that get such code are a square matrix times a vector, and the two gradients of that.
 template <int kSize, class T>
 bool TryFixed(const Chunk<T>& c, bool transposed) {
   if (c.columns != kSize || c.x_step == 0) return false;
@@ -97,7 +97,8 @@ void AnyProducts(const Chunk<T> c) {
   }
 }
 
-// `count` of an input's `total` elements as T, with `slack` more readable: in place if possible.
+// Gives `count` of an input's `total` elements as T, with `slack` more readable after them. They
+// are copied only if they have another type, or lie too near the input's end.
 template <class T>
 const T* Readable(Input input, int64_t offset, int64_t count, int64_t slack, int64_t total,
                   T* buffer) {
