@@ -8,6 +8,7 @@ from jax_biasfc import _moved, reference  # noqa: F401  (_moved serves old pickl
 from jax_biasfc._formats import flax_state as _flax_state  # noqa: F401
 from jax_biasfc._formats.quantize import quantize
 from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks.files import load, metadata, save
 from jax_biasfc._ops.axpy import axpy
 from jax_biasfc._ops.bias_add import bias_add
 from jax_biasfc._ops.fc import fc, xw_plus_b
@@ -28,8 +29,11 @@ __all__ = [
     "fc",
     "fc_int8",
     "gemv",
+    "load",
+    "metadata",
     "quantize",
     "reference",
+    "save",
     "xw_plus_b",
 ]
 

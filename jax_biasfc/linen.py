@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._base import checks
+from jax_biasfc._base import checks, extras
 from jax_biasfc._base.formulas import ACTIVATIONS
-from jax_biasfc._frameworks import extras, flax_dense, patches
+from jax_biasfc._frameworks import flax_dense, patches
 
 with extras.needing("flax", __name__):
     from flax import linen as nn

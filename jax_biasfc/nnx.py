@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from jax_biasfc._frameworks import extras, selection
+from jax_biasfc._base import extras
+from jax_biasfc._frameworks import selection
 
 with extras.needing("flax", __name__):
     from jax_biasfc._frameworks import nnx_layers, nnx_models

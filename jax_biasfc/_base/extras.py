@@ -1,4 +1,4 @@
-"""Imports of the model libraries, which are optional."""
+"""Imports of the packages that are optional."""
 
 import contextlib
 from collections.abc import Iterator

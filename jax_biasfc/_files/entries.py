@@ -1,0 +1,109 @@
+"""`Entry`: what every reader makes of a file's header, before any weights are read."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_biasfc._base.dtypes import FLOAT32
+from jax_biasfc._files.source import Host, Tensor, allocate
+from jax_biasfc._formats import host_packing
+from jax_biasfc._formats.format import Format
+from jax_biasfc._formats.layout import Layout
+from jax_biasfc._formats.parts import PANEL, Parts
+from jax_biasfc._formats.weights import QuantizedWeights
+
+Wanted = Callable[[str], bool]  # A reader neither checks nor reads the names that are not wanted.
+
+# Weights that a thread converts at a time. Fewer would have threads queue for Python's lock, and
+# more would leave the cache.
+_CHUNK = 2**21
+_SLICE = 2**23  # bytes of a plain array that a thread reads at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    pool: Executor | None
+    spare_bytes: int  # what a reader may hold beside its result
+
+    def run(self, tasks: Iterable[Callable[[], Any]]) -> None:
+        tasks = list(tasks)
+        each = self.pool.map if self.pool and len(tasks) > 1 else map
+        list(each(lambda task: task(), tasks))
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    abstract: Any  # a `ShapeDtypeStruct`, or `QuantizedWeights` that hold them
+    nbytes: int  # in the file
+    read: Callable[[Workers], list[Host]]  # the leaves; names that are tied share this function
+    finish: Callable[[Any], Any] = lambda value: value  # runs once the leaves are on their devices
+
+
+def read_whole(tensor: Tensor, workers: Workers) -> Host:
+    array = allocate(tensor.shape, tensor.dtype)
+    data = array.reshape(-1).view(np.uint8)
+    workers.run(
+        functools.partial(tensor.file.read_into, data[at : at + _SLICE], tensor.offset + at)
+        for at in range(0, data.size, _SLICE)
+    )
+    return array
+
+
+def plain(tensor: Tensor) -> Entry:
+    abstract = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+    return Entry(abstract, tensor.nbytes, lambda workers: [read_whole(tensor, workers)])
+
+
+def stacked(layout: Layout, stack: tuple[int, ...]) -> Parts:
+    """The shape and type of each part of a stack of matrices."""
+    return jax.tree.map(lambda t: jax.ShapeDtypeStruct(stack + t.shape, t.dtype), layout.types)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Some outputs of one matrix of a stack, and how to get them for `host_packing.pack_into`."""
+
+    matrix: int
+    first: int
+    decode: Callable[[], Parts]
+
+
+def spans(start: int, stop: int, k: int) -> Iterator[tuple[int, int]]:
+    """Cuts a range of outputs into pieces for one thread each."""
+    step = max(_CHUNK // k // PANEL, 1) * PANEL
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def converted(
+    form: Format,
+    shape: tuple[int, ...],
+    nbytes: int,
+    batches: Callable[[Workers], Iterable[Iterable[Run]]],
+    order: Host | None = None,
+) -> Entry:
+    """Another tool's matrices `[..., N, K]`. A batch is finished before the next is asked for."""
+    layout = Layout.of("load", form, shape[-2:], FLOAT32, (1,), False)
+    types = stacked(layout, shape[:-2])
+
+    def read(workers: Workers) -> list[Host]:
+        parts = jax.tree.map(lambda t: allocate(t.shape, t.dtype), types)
+        matrices = jax.tree.map(lambda a: a.reshape(math.prod(shape[:-2]), *a.shape[-3:]), parts)
+        parts.tag[...] = 0
+        if order is not None:
+            parts.order.view(np.int32)[..., 0] = order
+
+        def fill(run: Run) -> None:
+            matrix = jax.tree.map(lambda a: a[run.matrix], matrices)
+            host_packing.pack_into(matrix, form, run.first, run.decode())
+
+        for batch in batches(workers):
+            workers.run(functools.partial(fill, run) for run in batch)
+        return jax.tree.leaves(QuantizedWeights(parts, layout))
+
+    return Entry(QuantizedWeights(types, layout), nbytes, read)

@@ -1,0 +1,141 @@
+"""Reads a GGUF file, or a split set of them. It needs the optional `gguf` package."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gguf import GGML_QUANT_SIZES, dequantize
+
+from jax_biasfc._base.dtypes import FLOAT32
+from jax_biasfc._files import entries
+from jax_biasfc._files.entries import Entry, Run, Wanted, Workers
+from jax_biasfc._files.gguf_blocks import TYPES, Blocks
+from jax_biasfc._files.gguf_header import TensorInfo, read_header
+from jax_biasfc._files.source import File, Tensor, open_file
+from jax_biasfc._formats.parts import Parts
+
+_PLAIN = {
+    **{"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F64": np.float64},
+    **{"I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64},
+}
+_KINDS = {int(kind): kind for kind in GGML_QUANT_SIZES}
+_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
+
+
+def _check_extents(file: File, tensors: list[TensorInfo]) -> None:
+    """Tensors that overlapped could claim any multiple of the file's size."""
+    end = 0
+    for info in sorted(tensors, key=lambda info: info.offset):
+        if info.kind not in _KINDS or 0 in info.shape:
+            continue
+        weights, size = GGML_QUANT_SIZES[_KINDS[info.kind]]
+        if math.prod(info.shape[-1:]) % weights:
+            raise file.error(
+                f"{info.name!r} has the shape {info.shape}, but the rows of a "
+                f"{_KINDS[info.kind].name} tensor hold a multiple of {weights} weights"
+            )
+        if info.offset < end:
+            raise file.error(f"its header lays {info.name!r} over another tensor")
+        end = info.offset + math.prod(info.shape) // weights * size
+        if end > file.size:
+            raise file.error(
+                f"it is truncated or corrupt: {info.name!r} ends at byte {end}, and the file "
+                f"holds {file.size}"
+            )
+
+
+def _entry(file: File, info: TensorInfo) -> Entry:
+    kind, shape = _KINDS.get(info.kind), info.shape
+    if kind is None or kind.name not in _PLAIN | TYPES:
+        raise file.error(
+            f"{info.name!r} has the type {info.kind if kind is None else kind.name}, which is not "
+            f"among {', '.join([*_PLAIN, *TYPES])}"
+        )
+    if kind.name in _PLAIN or 0 in shape:
+        dtype = np.dtype(_PLAIN.get(kind.name, FLOAT32))
+        return entries.plain(Tensor(file, info.name, info.offset, dtype, shape))
+
+    (form, decode), (weights, size) = TYPES[kind.name], GGML_QUANT_SIZES[kind]
+    extent = (math.prod(shape[:-1]), shape[-1] // weights * size)
+    data = Tensor(file, info.name, info.offset, np.dtype(np.uint8), extent)
+    if len(shape) == 1:  # No product takes a vector as its weights.
+        abstract = jax.ShapeDtypeStruct(shape, FLOAT32)
+        return Entry(abstract, data.nbytes, lambda _: [dequantize(data.read(), kind)[0]])
+    n, k = shape[-2:]
+
+    def rows(start: int, stop: int) -> Parts:
+        return decode(Blocks(data.rows(start, stop).reshape(stop - start, -1, size)))
+
+    def batches(_: Workers) -> Iterator[list[Run]]:
+        yield [
+            Run(matrix, start, functools.partial(rows, matrix * n + start, matrix * n + stop))
+            for matrix in range(extent[0] // n)
+            for start, stop in entries.spans(0, n, k)
+        ]
+
+    return entries.converted(form, shape, data.nbytes, batches)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    file: File
+    keys: dict[str, Any]
+    tensors: list[TensorInfo]
+
+    @classmethod
+    def of(cls, file: File) -> "_Split":
+        keys, tensors = read_header(file, keep_arrays=False)
+        _check_extents(file, tensors)
+        return cls(file, keys, tensors)
+
+    def number(self, key: str, default: int) -> int:
+        if type(value := self.keys.get(f"split.{key}", default)) is not int:
+            raise self.file.error(f"its split.{key} must be an integer; got {value!r}")
+        return value
+
+
+def _splits(first: _Split, files: contextlib.ExitStack) -> list[_Split]:
+    file, count, found = first.file, first.number("count", 1), [first]
+    if count <= 1:
+        return found
+    if index := first.number("no", 0):
+        raise file.error(f"it is part {index + 1} of {count}. Pass the first part")
+    # The name is taken as given. In a download cache it is a link to a file with another name.
+    if not (name := _SPLIT_NAME.fullmatch(file.path.name)):
+        raise file.error(
+            f"it is the first of {count} parts, and to find the others its name must end in "
+            f"-00001-of-{count:05}.gguf"
+        )
+    for index in range(1, count):
+        path = file.path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}{name[2]}")
+        if not path.exists():
+            raise file.error(f"its part {str(path)!r} is missing")
+        split = _Split.of(open_file(path, files))
+        if (split.number("no", 0), split.number("count", 1)) != (index, count):
+            raise split.file.error(
+                f"its header does not say that it is part {index + 1} of {count}"
+            )
+        found.append(split)
+    held = sum(len(split.tensors) for split in found)
+    for split in found:
+        if (claimed := split.number("tensors.count", held)) != held:
+            raise split.file.error(f"it claims that its set has {claimed} tensors, and not {held}")
+    return found
+
+
+def read(file: File, files: contextlib.ExitStack, wanted: Wanted) -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
+    for split in _splits(_Split.of(file), files):
+        for info in split.tensors:
+            if info.name in found:
+                raise split.file.error(f"{info.name!r} is in an earlier part too")
+            if wanted(info.name):
+                found[info.name] = _entry(split.file, info)
+    return found

@@ -1,0 +1,70 @@
+"""A Keras model as a flat dict. See `named.py`.
+
+Names follow the model's structure. Keras' own paths hold counters, as in `dense_7/kernel`, which
+differ between two copies of one model.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks.named import Named
+
+
+def owns(node: Any) -> bool:
+    return isinstance(node, keras.Layer)
+
+
+def _attributes(layer: Any) -> dict[int, str]:
+    """The public names by which a layer holds things, by their `id`."""
+    names: dict[int, str] = {}
+    for name, value in vars(layer).items():
+        if name.startswith("_"):
+            continue
+        names.setdefault(id(value), name)
+        if isinstance(value, list | tuple | dict):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                names.setdefault(id(item), f"{name}.{key}")
+    return names
+
+
+def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Each of the weights under `layer`, by the first path that leads to it."""
+    # Keras lists a layer's children in public only if it is a model.
+    children = [child for child in layer._layers if not isinstance(child, keras.layers.InputLayer)]
+    attributes = _attributes(layer)
+    for index, child in enumerate(children):
+        if id(child) not in seen:
+            seen.add(id(child))
+            name = attributes.get(id(child), f"layers.{index}")
+            yield from _variables(child, f"{prefix}{name}.", seen)
+    own = [variable for variable in layer.weights if id(variable) not in seen]
+    names = [attributes.get(id(variable), variable.name) for variable in own]
+    for index, (name, variable) in enumerate(zip(names, own, strict=True)):
+        seen.add(id(variable))
+        is_usable = names.count(name) == 1 and not re.fullmatch(r"variable(_\d+)?", name)
+        yield prefix + (name if is_usable else f"weights.{index}"), variable
+
+
+def named(op: str, model: Any) -> Named:
+    if (backend := keras.backend.backend()) != "jax":
+        raise ValueError(f"{op}: Keras must run on its JAX back end; got {backend!r}")
+    variables = dict(_variables(model, "", set()))
+    if not variables and not model.built:
+        raise ValueError(
+            f"{op}: the Keras model {model.name!r} has no weights yet. Build it first."
+        )
+
+    def rebuild(values: Mapping[str, Any]) -> Any:
+        """Changes the model itself, as Keras' `load_weights` does."""
+        for name, value in values.items():
+            if isinstance(value, QuantizedWeights):
+                raise ValueError(f"{op}: {name!r} is quantized, and a Keras variable holds floats")
+        for name, value in values.items():
+            variables[name].assign(value)
+        return model
+
+    return Named({name: variable.value for name, variable in variables.items()}, rebuild)

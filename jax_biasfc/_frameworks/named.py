@@ -1,0 +1,105 @@
+"""Sees a pytree or a model as a flat dict by dotted name, which is all that files know.
+
+Each library that needs more than a pytree's flattening has a module here with two functions:
+`owns(node)`, and `named(op, node)`, which returns a `Named`.
+"""
+
+import collections
+import dataclasses
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks.selection import Use, dotted
+
+# A library that was never imported has made no models, so ours for it need not be imported either.
+_LIBRARIES = {"flax.nnx": "nnx_named", "equinox": "equinox_named", "keras": "keras_named"}
+_LEAVES = (
+    *(jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, QuantizedWeights),
+    *(bool, int, float, complex),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    leaves: dict[str, Any]
+    # Makes the same structure from a value for each name. Any value may be quantized.
+    rebuild: Callable[[Mapping[str, Any]], Any]
+    shared: Sequence[Sequence[str]] = ()  # names that can hold only one value between them
+
+
+def _join(*names: str) -> str:
+    return dotted(filter(None, names))
+
+
+def joined(
+    op: str, parts: Sequence[tuple[str, Named]], combine: Callable[[list[Any]], Any]
+) -> Named:
+    """Puts each part under its prefix. `combine` gets the rebuilt parts."""
+    pairs = [(_join(prefix, n), leaf) for prefix, part in parts for n, leaf in part.leaves.items()]
+    for name, count in collections.Counter(name for name, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(f"{op}: {count} leaves have the dotted name {name!r}. Rename them.")
+
+    def rebuild(values: Mapping[str, Any]) -> Any:
+        return combine(
+            [part.rebuild({n: values[_join(at, n)] for n in part.leaves}) for at, part in parts]
+        )
+
+    shared = [[_join(at, n) for n in names] for at, part in parts for names in part.shared]
+    return Named(dict(pairs), rebuild, shared)
+
+
+def of_tree(op: str, tree: Any, *, is_module: bool = False) -> Named:
+    """A module's leaves that are no numbers, such as its activation, are left to `like`."""
+    ours = (name for library, name in _LIBRARIES.items() if sys.modules.get(library))
+    libraries = [importlib.import_module(f"{__package__}.{name}") for name in ours]
+
+    def owner(node: Any) -> Any:
+        return None if is_module else next((lib for lib in libraries if lib.owns(node)), None)
+
+    def part(name: str, node: Any) -> Named:
+        if library := owner(node):
+            return library.named(op, node)
+        if isinstance(node, _LEAVES):
+            return Named({"": node}, lambda values: values[""])
+        if is_module or (name and callable(node)):
+            return Named({}, lambda _: node)
+        raise TypeError(
+            f"{op}: needs a pytree of arrays and QuantizedWeights, or an NNX, Equinox or Keras "
+            f"model; got a {type(node).__name__}{f' at {name!r}' * bool(name)}"
+        )
+
+    found, structure = jax.tree.flatten_with_path(
+        tree, is_leaf=lambda node: isinstance(node, QuantizedWeights) or bool(owner(node))
+    )
+    names = [jax.tree_util.keystr(keys, simple=True, separator=".") for keys, _ in found]
+    parts = [(name, part(name, node)) for name, (_, node) in zip(names, found, strict=True)]
+    return joined(op, parts, structure.unflatten)
+
+
+def unreadable(op: str, uses: Iterable[Use]) -> dict[int, Any]:
+    """Floats for the quantized weights that their layers cannot read, by the weights' `id`."""
+    floats = {}
+    for use in uses:
+        if not isinstance(q := use.weights, QuantizedWeights) or id(q) in floats:
+            continue
+        if use.reason:
+            warnings.warn(f"{op} turned {use.full_path!r} into floats: {use.reason}", stacklevel=2)
+            floats[id(q)] = q.dequantize(q.dtype)
+        elif use.matrix and use.matrix != (
+            len(q._whole.shape),
+            q._whole.w_num_col_dims,
+            q._whole.transpose_w,
+        ):
+            raise ValueError(
+                f"{op}: {use.full_path!r} is {q} in the file, but its layer sums over other axes. "
+                "Other tools' matrices are [outputs, inputs], and Flax's are [inputs, outputs]."
+            )
+    return floats

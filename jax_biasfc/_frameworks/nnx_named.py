@@ -1,0 +1,96 @@
+"""An NNX model, or one variable of an `nnx.State`, as a flat dict. See `named.py`."""
+
+import collections
+import dataclasses
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks import nnx_models, nnx_variables
+from jax_biasfc._frameworks.named import Named, joined, of_tree, unreadable
+from jax_biasfc._frameworks.selection import Use, dotted
+
+
+def owns(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _arrays(model: Any) -> list[tuple[tuple[Any, ...], tuple[str, ...], str, Any]]:
+    return list(nnx_models._arrays((model,), ()))
+
+
+def _held(child: Any) -> Any:
+    return child.get_raw_value() if isinstance(child, nnx.Variable) else child
+
+
+def _becomes_quantized(variable: Any, value: Any) -> bool:
+    is_float = not isinstance(_held(variable), QuantizedWeights)
+    return isinstance(variable, nnx.Variable) and is_float and isinstance(value, QuantizedWeights)
+
+
+def _with(variable: nnx.Variable, value: Any) -> nnx.Variable:
+    if _becomes_quantized(variable, value):
+        return nnx_variables.holding(value, variable)
+    variable = nnx.clone(variable, graph=True)
+    variable.set_raw_value(value)  # The file holds what a user's hooks had made of the value.
+    return variable
+
+
+def _fill(model: Any, values: list[Any]) -> None:
+    """Gives each of `_arrays(model)` its value, in place. Ties are kept."""
+    found = _arrays(model)
+    new = {
+        id(child): _with(child, value) if isinstance(child, nnx.Variable) else value
+        for (*_, child), value in zip(found, values, strict=True)
+    }
+    for nodes, path, name, _ in found:
+        # The attribute may be a list, or any other pytree, that holds the variable.
+        depth = max(i for i, node in enumerate(nodes) if isinstance(node, nnx.Pytree))
+        attributes, attribute = vars(nodes[depth]), (*path, name)[depth]
+        attributes[attribute] = jax.tree.map(
+            lambda child: new.get(id(child), child),
+            attributes[attribute],
+            is_leaf=lambda child: owns(child) or isinstance(child, QuantizedWeights),
+        )
+
+
+def _uses_with(model: Any, values: list[Any]) -> list[Use]:
+    """How the model would use `values`, if its variables kept their classes and hooks."""
+    trial = nnx.clone(model, graph=True)
+    for (*_, child), value in zip(_arrays(trial), values, strict=True):
+        if isinstance(child, nnx.Variable):
+            child.set_raw_value(value)
+    uses = zip(nnx_models.uses(trial), values, strict=True)
+    return [dataclasses.replace(use, weights=value) for use, value in uses]
+
+
+def named(op: str, model: Any) -> Named:
+    if isinstance(model, nnx.Variable):
+        value = of_tree(op, _held(model), is_module=True)
+        return dataclasses.replace(
+            value, rebuild=lambda values: _with(model, value.rebuild(values))
+        )
+
+    parts, ties = [], collections.defaultdict(list)
+    for _, path, name, child in _arrays(model):
+        prefix, part = dotted((*path, name)), of_tree(op, _held(child), is_module=True)
+        parts.append((prefix, part))
+        for inner in part.leaves:
+            ties[id(child), inner].append(dotted(filter(None, (prefix, inner))))
+
+    def combine(values: list[Any]) -> Any:
+        copy = nnx.clone(model, graph=True)
+        if not any(isinstance(value, QuantizedWeights) for value in values):
+            _fill(copy, values)
+            return copy
+        if isinstance(copy, nnx.Module):
+            copy = nnx_models.accelerated(op, copy)
+            floats = unreadable(op, _uses_with(copy, values))
+            values = [floats.get(id(value), value) for value in values]
+        _fill(copy, values)
+        return copy
+
+    shared = [names for names in ties.values() if len(names) > 1]
+    return dataclasses.replace(joined(op, parts, combine), shared=shared)

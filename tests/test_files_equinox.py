@@ -1,0 +1,53 @@
+"""Saving and loading Equinox models."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from helpers import kernels_in
+
+import jax_biasfc as bfc
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+class Model(eqx.Module):
+    shared: eqx.nn.Shared
+    mlp: eqx.nn.MLP
+    dropout: eqx.nn.Dropout
+
+    def __init__(self, seed):
+        key = jax.random.key(seed)
+        pair = eqx.nn.Embedding(48, 64, key=key), eqx.nn.Linear(64, 48, key=key)
+        self.shared = eqx.nn.Shared(pair, lambda p: p[1].weight, lambda p: p[0].weight)
+        self.mlp = eqx.nn.MLP(64, 64, 64, 1, key=key)
+        self.dropout = eqx.nn.Dropout(inference=not seed)
+
+    def __call__(self, token):
+        embed, head = self.shared()
+        return head(self.dropout(self.mlp(embed(token))))
+
+
+def test_a_quantized_model_comes_back_ready_to_call(tmp_path):
+    small = bfc.equinox.quantize(Model(0), bits=4, exclude=["mlp.layers.1"])
+    bfc.save(tmp_path / "a", {"model": small, "step": 7})
+    assert "model.mlp.layers.0.weight" in bfc.load(tmp_path / "a")
+    loaded = bfc.load(tmp_path / "a", {"model": eqx.filter_eval_shape(Model, 1), "step": 0})
+    assert loaded["step"] == 7 and loaded["model"].mlp.layers[0].weight.bits == 4
+    call, token = eqx.filter_jit(lambda model, token: model(token)), np.array(5)
+    np.testing.assert_array_equal(call(loaded["model"], token), call(small, token))
+    assert "quantized" in kernels_in(jax.jit(lambda t: loaded["model"](t)).lower(token))
+
+
+def test_a_layer_that_cannot_read_them_gets_floats(tmp_path):
+    class Doubled(eqx.nn.Linear):
+        def __call__(self, x):
+            return 2 * self.weight @ x
+
+    options = {"in_features": 64, "out_features": 64, "key": jax.random.key(0)}
+    small = bfc.equinox.quantize(eqx.nn.Linear(**options))
+    bfc.save(tmp_path / "a", small)
+    with pytest.warns(UserWarning, match="turned 'weight' into floats"):
+        loaded = bfc.load(tmp_path / "a", Doubled(**options))
+    assert type(loaded) is Doubled
+    np.testing.assert_array_equal(loaded.weight, small.weight.dequantize())
