@@ -36,6 +36,8 @@ class XlaPool final : public cpu::Pool {
 
 struct CpuBackend {
   static constexpr std::initializer_list<xla::ffi::Traits> kTraits = {};
+  template <class Problem>
+  static constexpr bool kSolves = true;
 
   template <class Binding>
   static auto Bind(Binding binding) {

@@ -14,6 +14,8 @@ namespace {
 struct CudaBackend {
   static constexpr std::initializer_list<xla::ffi::Traits> kTraits = {
       xla::ffi::Traits::kCmdBufferCompatible};
+  template <class Problem>
+  static constexpr bool kSolves = cuda::kSolves<Problem>;
 
   // The workspace is one more result. Memory from XLA's ScratchAllocator is freed when the handler
   // returns, but a CUDA graph would go on writing to it at every replay.

@@ -9,7 +9,7 @@
 
 namespace bfc {
 
-enum class Type { kF32, kF64, kBF16, kF16, kI8, kI32 };
+enum class Type { kF32, kF64, kBF16, kF16, kI8, kI32, kU8 };
 
 // Exported programs hold these codes.
 enum class Activation : int32_t { kNone, kRelu, kRelu6, kGelu, kSilu };
@@ -53,6 +53,15 @@ struct DenseProduct : Product {};
 struct Int8Product : Product {
   const float* scale = nullptr;  // [columns]
   Rounding rounding = Rounding::kHalfEven;
+};
+
+// The sums are of (x - x_zero_point) (w - w_zero_point), and wrap around if int32 cannot hold them.
+// Each of x and w is int8 or uint8, and with a scale the result may be uint8 too. A null zero point
+// counts as 0, except that an int8 result without one stops at -127.
+struct ZeroPointProduct : Int8Product {
+  const int32_t* x_zero_point = nullptr;    // [x_groups, rows]
+  const int32_t* w_zero_point = nullptr;    // [groups, columns]
+  const int32_t* out_zero_point = nullptr;  // [columns]; clamped to the result's range, and added
 };
 
 // w holds codes, int32 [stack, panels, words, kPanel], of a matrix with N outputs and K inputs.

@@ -104,7 +104,9 @@ def test_one_exported_program_holds_both_platforms_calls_for_any_number_of_rows(
 
 @cuda_build
 @pytest.mark.cpu
-@pytest.mark.parametrize("target", ffi._modules["cpu"].handlers())
+@pytest.mark.parametrize(
+    "target", sorted({t for op in OPS.values() for t in (op[2], *(op[3] or ()))})
+)
 def test_cuda_handlers_accept_what_python_sends(target, monkeypatch):
     """On the CPU, XLA decodes a CUDA handler's whole call, and finds only the stream missing."""
     from jax_biasfc import _cuda
@@ -126,6 +128,19 @@ def test_cuda_handlers_accept_what_python_sends(target, monkeypatch):
         jax.block_until_ready(fun(*arguments))
     jax.clear_caches()
     assert re.search(r"bad operands at: \d+\)", str(error.value))
+
+
+@cuda_build
+def test_zero_points_take_the_formula(monkeypatch):
+    monkeypatch.setattr(policy, "choose", lambda work, platform: policy.Choice(True, "measured"))
+
+    def lowered(implementation):
+        fun = jax.jit(lambda x, w: bfc.fc_int8(x, w, x_zero_point=1, implementation=implementation))
+        return for_cuda(fun, codes(3, 96), codes(96, 40))
+
+    assert helpers.kernels_in(lowered(None)) == []
+    with pytest.raises(ValueError, match=r"needs the int8_zero_points kernel.* cuda has none"):
+        lowered("native")
 
 
 @each_op

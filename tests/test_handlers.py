@@ -41,6 +41,20 @@ GOOD = {
         {"out": full((1, 2, 4), 3, np.int8)},
         {"transpose_w": True, "activation": NONE, "rounding": np.int32(2)},
     ),
+    "int8_zero_points": (
+        {
+            "x": full((1, 2, 3), 200, np.uint8),
+            "w": full((1, 3, 4), 1, np.int8),
+            "index": ABSENT,
+            "b": full(4, 2, np.int32),
+            "scale": full(4, 0.5),
+            "x_zero_point": np.array([198, 202], np.int32),
+            "w_zero_point": full((1, 4), -2, np.int32),
+            "out_zero_point": full(4, 130, np.int32),
+        },
+        {"out": full((1, 2, 4), [[140], [122]], np.uint8)},
+        {"transpose_w": False, "activation": NONE, "rounding": np.int32(0)},
+    ),
     "quantized": (
         {
             "x": full((1, 2, 32)),
@@ -90,7 +104,7 @@ def test_good_call(target):
 
 
 @pytest.mark.parametrize("leading", [(), (1, 1)])
-@pytest.mark.parametrize("target", ["dense", "int8", "quantized"])
+@pytest.mark.parametrize("target", ["dense", "int8", "int8_zero_points", "quantized"])
 def test_products_take_any_leading_axes(target, leading):
     operands, results, _ = GOOD[target]
     changes = {n: a.reshape(leading + a.shape[1:]) for n, a in operands.items() if a.ndim > 2}
@@ -128,6 +142,13 @@ def test_each_buffer_is_checked(target):
         (
             "int8",
             {"x": full((1, 2, 2**17), 0, "i1"), "w": full((1, 4, 2**17), 0, "i1")},
+            "overflow",
+        ),
+        ("int8", {"x": full((1, 2, 3), 1, np.uint8)}, "x must have one of the types s8"),
+        ("int8_zero_points", {"out": full((1, 2, 4))}, "takes out_zero_point"),
+        (
+            "int8_zero_points",
+            {"x": full((1, 2, 33026), 0, "u1"), "w": full((1, 33026, 4), 0, "i1")},
             "overflow",
         ),
         ("quantized", {"bits": np.int32(0)}, "bits"),

@@ -43,6 +43,7 @@ struct ProductKernel {
   int finest_step;
   Reach reach;
   int short_depth;  // if not zero, blocks this shallow are as fast, and need less of x prepared
+  int extra_rows;   // how many rows the kernel adds to a block's, in the prepared x and in the sums
   // Rewrites the block's part of x in the form that `accumulate` reads.
   void (*prepare)(const Product&, const Block&, void* x);
   void (*accumulate)(const Product&, const Block&, const void* x, Sums);
@@ -57,6 +58,8 @@ constexpr int kPreparedPadding = 96;
 constexpr int kPreparedRowStep = 16;
 
 constexpr int kMaxBlockRows = 192;
+// A wide kernel reads this many columns in a row if it can: a page or more, which prefetches well.
+constexpr int64_t kMaxBlockColumns = 8192;
 
 // Up to this many rows, blocks are kept small. The aim is that all temporaries together stay under
 // 1/16 of the size of 2048 x 2048 weights.
@@ -79,7 +82,7 @@ struct Kernels {
   const char* name;
   // `rows` is the most that a block will have.
   ProductKernel (*dense)(const DenseProduct&, int64_t rows);
-  ProductKernel (*int8)(const Int8Product&, int64_t rows);
+  ProductKernel (*int8)(const ZeroPointProduct&, int64_t rows);
   ProductKernel (*quantized)(const QuantizedProduct&, int64_t rows);
   // Whole groups from `begin` to `end`. Either side has one matrix, or one for each group.
   void (*tiny)(const DenseProduct&, int64_t begin, int64_t end);

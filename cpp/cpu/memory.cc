@@ -14,6 +14,7 @@ char* Scratch::Reserve(int64_t bytes) {
 int ElementBytes(Type type) {
   switch (type) {
     case Type::kI8:
+    case Type::kU8:
       return 1;
     case Type::kBF16:
     case Type::kF16:

@@ -10,8 +10,6 @@ namespace {
 // accurate.
 constexpr int64_t kMaxPrepared = 1 << 20;
 constexpr int64_t kMaxDepth = 16 << 10;
-// A wide kernel reads this many columns in a row if it can: a page or more, which prefetches well.
-constexpr int64_t kWideColumns = 8192;
 // The depth is split until there are about this many blocks to share, each worth a thread's while.
 constexpr int64_t kEnoughBlocks = 8;
 constexpr int64_t kMinSliceBytes = 128 << 10;
@@ -24,7 +22,7 @@ int64_t BlockColumns(const ProductKernel& kernel, int64_t rows) {
   } else if (rows <= kFewRows) {
     sums = kernel.reach == Reach::kWide ? 16 << 10 : 3 << 10;
   }
-  return Min(kWideColumns, sums / rows) / kernel.column_step * kernel.column_step;
+  return Min(kMaxBlockColumns, sums / rows) / kernel.column_step * kernel.column_step;
 }
 
 // Slices give threads more to share, but each has sums of its own, and starts its streams of
@@ -45,7 +43,7 @@ Split SplitFor(const Product& p, const ProductKernel& kernel, double weight_byte
   const int64_t rows = BlockRows(p);
   const int64_t blocks =
       p.groups * CeilDiv(p.rows, rows) *
-      CeilDiv(p.columns, kernel.reach == Reach::kAny ? kernel.column_step : kWideColumns);
+      CeilDiv(p.columns, kernel.reach == Reach::kAny ? kernel.column_step : kMaxBlockColumns);
   int64_t slices = 1;
   if (blocks < kEnoughBlocks) {
     while (2 * slices * blocks <= kEnoughBlocks && SlicesPay(p, kernel, weight_bytes, 2 * slices)) {

@@ -11,6 +11,7 @@ namespace bfc::cpu {
 
 void Run(const DenseProduct&, const Kernels&, Pool&);
 void Run(const Int8Product&, const Kernels&, Pool&);
+void Run(const ZeroPointProduct&, const Kernels&, Pool&);
 void Run(const QuantizedProduct&, const Kernels&, Pool&);
 void Run(const Channelwise&, const Kernels&, Pool&);
 void Run(const ChannelSum&, const Kernels&, Pool&);

@@ -46,8 +46,9 @@ class ProductJob {
 
   // The padding keeps rows of sums in different cache sets.
   static int64_t Stride(int64_t columns) { return columns + 80; }
+  int64_t Room(int64_t rows) const { return rows + kernel_.extra_rows; }
   int64_t SumsBytes() const {
-    return RoundUp(split_.rows * Stride(plan_.max_columns) * kernel_.word_bytes, 64);
+    return RoundUp(Room(split_.rows) * Stride(plan_.max_columns) * kernel_.word_bytes, 64);
   }
 
   void ReserveSlices() {
@@ -75,12 +76,12 @@ class ProductJob {
 
     thread_local Scratch scratch;
     thread_local Prepared prepared;
-    const int64_t x_bytes = RoundUp(split_.rows, kPreparedRowStep) *
+    const int64_t x_bytes = RoundUp(Room(split_.rows), kPreparedRowStep) *
                             (split_.depth + kPreparedPadding) * kernel_.word_bytes;
     char* x = scratch.Reserve(x_bytes + (slices_ ? 0 : SumsBytes()));
     const Sums sums = {slices_ ? SliceSums(part, first) : x + x_bytes,
                        Stride(count * plan_.task_columns)};
-    std::memset(sums.data, 0, block.rows * sums.stride * kernel_.word_bytes);
+    std::memset(sums.data, 0, Room(block.rows) * sums.stride * kernel_.word_bytes);
 
     const int64_t k_end = Min((slice + 1) * split_.slice_depth, p_.depth);
     for (block.k = slice * split_.slice_depth; block.k < k_end; block.k += split_.depth) {
@@ -100,7 +101,7 @@ class ProductJob {
     char* total = SliceSums(row_block * split_.slices, first);
     for (int64_t other = 1; other < split_.slices; ++other) {
       kernel_.add(SliceSums(row_block * split_.slices + other, first), total,
-                  block.rows * sums.stride);
+                  Room(block.rows) * sums.stride);
     }
     kernel_.finish(p_, block, {total, sums.stride});
   }
@@ -187,6 +188,10 @@ void Run(const DenseProduct& problem, const Kernels& kernels, Pool& pool) {
 }
 
 void Run(const Int8Product& p, const Kernels& kernels, Pool& pool) {
+  Run(ZeroPointProduct{p}, kernels, pool);
+}
+
+void Run(const ZeroPointProduct& p, const Kernels& kernels, Pool& pool) {
   RunBlocks(p, kernels.int8, 1, pool);
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "problems.h"
 
@@ -23,6 +24,14 @@ struct Device {
 
 // Describes the calling thread's device, without a workspace.
 Device CurrentDevice(CUstream_st* stream);
+
+template <class Problem, class... Listed>
+constexpr bool kIsOneOf = (std::is_same_v<Problem, Listed> || ...);
+
+// The problems that have a Run below. One that only derives from them does not count.
+template <class Problem>
+constexpr bool kSolves =
+    kIsOneOf<Problem, DenseProduct, Int8Product, QuantizedProduct, Channelwise, ChannelSum>;
 
 void Run(const DenseProduct&, const Device&);
 void Run(const Int8Product&, const Device&);

@@ -24,7 +24,8 @@ constexpr struct {
   DataType xla;
   const char* name;
 } kTypes[] = {{DataType::F32, "f32"}, {DataType::F64, "f64"}, {DataType::BF16, "bf16"},
-              {DataType::F16, "f16"}, {DataType::S8, "s8"},   {DataType::S32, "s32"}};
+              {DataType::F16, "f16"}, {DataType::S8, "s8"},   {DataType::S32, "s32"},
+              {DataType::U8, "u8"}};
 
 void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -131,6 +132,23 @@ void CheckMatrices(Product& p, Buffer w, Types types, bool transpose_w, Buffer i
       index);
 }
 
+void CheckRescaling(Int8Product& p, Buffer bias, Buffer scale, int32_t activation,
+                    int32_t rounding) {
+  if (p.out.type == Type::kI32) {
+    Require(IsAbsent(scale), "an s32 result takes no scale");
+    p.bias = CheckOptional("b", bias, {Type::kI32}, {p.columns});
+  } else {
+    p.scale = static_cast<const float*>(Check("scale", scale, {Type::kF32}, {p.columns}).data);
+    p.bias = CheckOptional("b", bias, {Type::kI32, Type::kF32}, {p.columns});
+  }
+  const bool integer =
+      p.out.type == Type::kI32 || p.out.type == Type::kI8 || p.out.type == Type::kU8;
+  p.activation = CheckActivation(activation, integer ? Activation::kRelu : Activation::kRelu6);
+  Require(rounding >= 0 && rounding <= static_cast<int32_t>(Rounding::kHalfAway),
+          "this rounding is not supported");
+  p.rounding = static_cast<Rounding>(rounding);
+}
+
 // Channelwise operands keep their own shapes too. The view follows from where the per-channel one
 // has the full sizes, and where it has size 1.
 ChannelView CheckView(const char* name, Buffer per_channel, Buffer full) {
@@ -186,18 +204,33 @@ Int8Product CheckInt8(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scal
                {Type::kI8});
   CheckMatrices(p, w, {Type::kI8}, transpose_w, index);
   Require(p.depth <= kMaxInt8Depth, "K must be at most 131071, or int32 could overflow");
-  if (p.out.type == Type::kI32) {
-    Require(IsAbsent(scale), "an s32 result takes no scale");
-    p.bias = CheckOptional("b", bias, {Type::kI32}, {p.columns});
-  } else {
-    p.scale = static_cast<const float*>(Check("scale", scale, {Type::kF32}, {p.columns}).data);
-    p.bias = CheckOptional("b", bias, {Type::kI32, Type::kF32}, {p.columns});
-  }
-  const bool integer = p.out.type == Type::kI32 || p.out.type == Type::kI8;
-  p.activation = CheckActivation(activation, integer ? Activation::kRelu : Activation::kRelu6);
-  Require(rounding >= 0 && rounding <= static_cast<int32_t>(Rounding::kHalfAway),
-          "this rounding is not supported");
-  p.rounding = static_cast<Rounding>(rounding);
+  CheckRescaling(p, bias, scale, activation, rounding);
+  return p;
+}
+
+ZeroPointProduct CheckZeroPoints(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scale,
+                                 Buffer x_zero_point, Buffer w_zero_point, Buffer out_zero_point,
+                                 Result out, bool transpose_w, int32_t activation,
+                                 int32_t rounding) {
+  ZeroPointProduct p;
+  CheckOutAndX(p, out, {Type::kI32, Type::kI8, Type::kU8, Type::kF32, Type::kBF16, Type::kF16}, x,
+               {Type::kI8, Type::kU8});
+  CheckMatrices(p, w, {Type::kI8, Type::kU8}, transpose_w, index);
+  CheckRescaling(p, bias, scale, activation, rounding);
+  const auto check = [](const char* name, Buffer zero_point, Shape shape) {
+    return static_cast<const int32_t*>(CheckOptional(name, zero_point, {Type::kI32}, shape).data);
+  };
+  p.x_zero_point = check("x_zero_point", x_zero_point, {p.x_groups * p.rows});
+  p.w_zero_point = check("w_zero_point", w_zero_point, {p.groups, p.columns});
+  p.out_zero_point = check("out_zero_point", out_zero_point, {p.columns});
+  Require(IsAbsent(out_zero_point) || p.out.type == Type::kI8 || p.out.type == Type::kU8,
+          "only an s8 or u8 result takes out_zero_point");
+  // How far from its zero point a value can lie.
+  const auto reach = [](Input input, Buffer zero_point) {
+    return input.type == Type::kI8 && IsAbsent(zero_point) ? 128 : 255;
+  };
+  Require(p.depth <= INT32_MAX / (reach(p.x, x_zero_point) * reach(p.w, w_zero_point)),
+          "K is so large that int32 could overflow");
   return p;
 }
 

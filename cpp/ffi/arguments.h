@@ -21,6 +21,11 @@ DenseProduct CheckDense(Buffer x, Buffer w, Buffer index, Buffer bias, Result ou
 Int8Product CheckInt8(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scale, Result out,
                       bool transpose_w, int32_t activation, int32_t rounding);
 
+ZeroPointProduct CheckZeroPoints(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scale,
+                                 Buffer x_zero_point, Buffer w_zero_point, Buffer out_zero_point,
+                                 Result out, bool transpose_w, int32_t activation,
+                                 int32_t rounding);
+
 QuantizedProduct CheckQuantized(Buffer x, Buffer codes, Buffer scale, Buffer zero_point,
                                 Buffer index, Buffer bias, Result out, int32_t bits,
                                 int64_t group_size, bool sum_over_n, bool quantize_x,

@@ -4,7 +4,9 @@
 // A Backend has:
 //   Bind(binding)       appends its context: whatever else it needs from XLA
 //   kTraits             an initializer_list of the handlers' xla::ffi::Traits
-//   Run(context..., p)  solves each problem in problems.h, or throws
+//   kSolves<Problem>    whether it has kernels for this problem from problems.h. If not, it gets no
+//                       such target, and Python leaves those calls to XLA.
+//   Run(context..., p)  solves each of those problems, or throws
 
 #pragma once
 
@@ -37,6 +39,22 @@ inline auto Int8Binding() {
       .Arg<Buffer>()  // index
       .Arg<Buffer>()  // b
       .Arg<Buffer>()  // scale
+      .Ret<Buffer>()
+      .Attr<bool>("transpose_w")
+      .Attr<int32_t>("activation")
+      .Attr<int32_t>("rounding");
+}
+
+inline auto ZeroPointBinding() {
+  return xla::ffi::Ffi::Bind()
+      .Arg<Buffer>()  // x
+      .Arg<Buffer>()  // w
+      .Arg<Buffer>()  // index
+      .Arg<Buffer>()  // b
+      .Arg<Buffer>()  // scale
+      .Arg<Buffer>()  // x_zero_point
+      .Arg<Buffer>()  // w_zero_point
+      .Arg<Buffer>()  // out_zero_point
       .Ret<Buffer>()
       .Attr<bool>("transpose_w")
       .Attr<int32_t>("activation")
@@ -117,19 +135,31 @@ nanobind::capsule Capsule() {
   return nanobind::capsule(reinterpret_cast<void*>(entry));
 }
 
+template <class Problem, class... Arguments>
+Problem ProblemOf(Problem (*check)(Arguments...));
+
+// Adds a target to `targets`, if the back end solves its problem.
+template <class Backend, auto kBinding, auto kCheck>
+void Offer(nanobind::dict& targets, const char* name) {
+  if constexpr (Backend::template kSolves<decltype(ProblemOf(kCheck))>) {
+    targets[name] = Capsule<Backend, kBinding, kCheck>();
+  }
+}
+
 // Gives a back end's module `ffi_version` and `handlers()`.
 template <class Backend>
 void DefineHandlers(nanobind::module_& module) {
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("handlers", [] {
     nanobind::dict targets;
-    targets["dense"] = Capsule<Backend, DenseBinding, CheckDense>();
-    targets["int8"] = Capsule<Backend, Int8Binding, CheckInt8>();
-    targets["quantized"] = Capsule<Backend, QuantizedBinding, CheckQuantized>();
-    targets["bias_add"] = Capsule<Backend, BiasAddBinding, CheckBiasAdd>();
-    targets["axpy"] = Capsule<Backend, AxpyBinding, CheckAxpy>();
-    targets["bias_grad"] = Capsule<Backend, BiasGradBinding, CheckBiasGrad>();
-    targets["axpy_grad"] = Capsule<Backend, AxpyGradBinding, CheckAxpyGrad>();
+    Offer<Backend, DenseBinding, CheckDense>(targets, "dense");
+    Offer<Backend, Int8Binding, CheckInt8>(targets, "int8");
+    Offer<Backend, ZeroPointBinding, CheckZeroPoints>(targets, "int8_zero_points");
+    Offer<Backend, QuantizedBinding, CheckQuantized>(targets, "quantized");
+    Offer<Backend, BiasAddBinding, CheckBiasAdd>(targets, "bias_add");
+    Offer<Backend, AxpyBinding, CheckAxpy>(targets, "axpy");
+    Offer<Backend, BiasGradBinding, CheckBiasGrad>(targets, "bias_grad");
+    Offer<Backend, AxpyGradBinding, CheckAxpyGrad>(targets, "axpy_grad");
     return targets;
   });
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr struct {
   const char* name;
   int bytes;
-} kTypes[] = {{"f32", 4}, {"f64", 8}, {"bf16", 2}, {"f16", 2}, {"i8", 1}, {"i32", 4}};
+} kTypes[] = {{"f32", 4}, {"f64", 8}, {"bf16", 2}, {"f16", 2}, {"i8", 1}, {"i32", 4}, {"u8", 1}};
 
 int64_t Bits(double value) {
   int64_t bits;
@@ -77,7 +77,7 @@ Array::Array(Type type, const std::vector<double>& values) : Array(type, values.
 }
 
 Array::Array(Type type, int64_t size, Random& random, double limit) : Array(type, size) {
-  if (type == Type::kI8 || type == Type::kI32) {
+  if (type == Type::kI8 || type == Type::kU8 || type == Type::kI32) {
     std::generate_n(data(), bytes(), [&] { return random.Bits(); });
   } else {
     for (int64_t i = 0; i < size; ++i) Set(i, limit * random.Uniform());
@@ -94,6 +94,8 @@ double Array::operator[](int64_t i) const {
       return data<double>()[i];
     case Type::kI8:
       return data<int8_t>()[i];
+    case Type::kU8:
+      return data<uint8_t>()[i];
     case Type::kI32:
       return data<int32_t>()[i];
     case Type::kBF16:
@@ -113,6 +115,9 @@ void Array::Set(int64_t i, double value) {
       break;
     case Type::kI8:
       data<int8_t>()[i] = value;
+      break;
+    case Type::kU8:
+      data<uint8_t>()[i] = value;
       break;
     case Type::kI32:
       data<int32_t>()[i] = value;

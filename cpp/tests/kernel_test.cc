@@ -54,6 +54,7 @@ int main(int argc, char** argv) {
     const auto run = [&pool, kernels, shares_floats](const tests::Problem& problem, int variant) {
       // Those kernels are tested with the set that they belong to.
       if (shares_floats && !std::holds_alternative<Int8Product>(problem) &&
+          !std::holds_alternative<ZeroPointProduct>(problem) &&
           !std::holds_alternative<QuantizedProduct>(problem)) {
         return false;
       }

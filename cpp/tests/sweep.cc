@@ -10,7 +10,7 @@ namespace bfc::tests {
 namespace {
 
 // In the order of `Problem`.
-constexpr const char* kKinds[] = {"dense", "int8", "quantized", "channelwise", "sum"};
+constexpr const char* kKinds[] = {"dense", "int8", "zero-point", "quantized", "channelwise", "sum"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -30,6 +30,11 @@ struct Describer {
   void operator()(const Int8Product& p) const {
     (*this)(static_cast<const Product&>(p));
     text << " rounding=" << static_cast<int>(p.rounding);
+  }
+  void operator()(const ZeroPointProduct& p) const {
+    (*this)(static_cast<const Int8Product&>(p));
+    text << " x_zero_point=" << !!p.x_zero_point << " w_zero_point=" << !!p.w_zero_point
+         << " out_zero_point=" << !!p.out_zero_point;
   }
   void operator()(const QuantizedProduct& p) const {
     (*this)(static_cast<const Product&>(p));

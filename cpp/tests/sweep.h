@@ -13,7 +13,8 @@
 
 namespace bfc::tests {
 
-using Problem = std::variant<DenseProduct, Int8Product, QuantizedProduct, Channelwise, ChannelSum>;
+using Problem = std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct,
+                             Channelwise, ChannelSum>;
 
 struct Backend {
   std::string name;

@@ -15,6 +15,8 @@ from jax_biasfc._base import dtypes, formulas
 from jax_biasfc._base.dtypes import DType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# The keyword-only arguments that are arrays. All others are options.
+_TRACED = ("w_index", "x_zero_point", "w_zero_point", "out_zero_point")
 
 
 def jitted(fun: _Function) -> _Function:
@@ -22,7 +24,7 @@ def jitted(fun: _Function) -> _Function:
     options = [
         name
         for name, parameter in inspect.signature(fun).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY and name != "w_index"
+        if parameter.kind is parameter.KEYWORD_ONLY and name not in _TRACED
     ]
     compiled = jax.jit(fun, static_argnames=options)
 

@@ -12,7 +12,9 @@ DType = np.dtype[Any]
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
+BYTES = (INT8, UINT8)
 NARROW_FLOATS: tuple[DType, ...] = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
 KERNEL_FLOATS = (FLOAT32, FLOAT64, *NARROW_FLOATS)
 

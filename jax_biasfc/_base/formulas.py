@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_biasfc._base.dtypes import INT8, INT32, NARROW_FLOATS, DType
+from jax_biasfc._base.dtypes import BYTES, INT8, INT32, NARROW_FLOATS, DType
 
 # In both tables, an entry's position is its code in the kernels (see cpp/problems.h).
 ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
@@ -50,13 +50,14 @@ def dot(
 
 def requantize(
     acc: Array,
-    b: Array | None,
-    scale: Array | None,
     activation: str | None,
     rounding: str,
     dtype: DType,
+    b: Array | None = None,
+    scale: Array | None = None,
+    out_zero_point: Array | None = None,
 ) -> Array:
-    """Everything in `fc_int8` after the int32 sums. `b` and `scale` broadcast to `acc`."""
+    """Everything in `fc_int8` after the int32 sums. The optional arrays broadcast to `acc`."""
     if b is not None and b.dtype == INT32:
         limits = jnp.iinfo(INT32)
         acc = jnp.clip(acc, limits.min - jnp.minimum(b, 0), limits.max - jnp.maximum(b, 0)) + b
@@ -67,6 +68,11 @@ def requantize(
         # XLA would fuse the multiply and the add into one rounding. The select keeps them apart.
         value = jnp.where(value == value, value, jnp.nan) + b
     value = ACTIVATIONS[activation](value)
-    if dtype == INT8:
-        value = ROUNDINGS[rounding](jnp.clip(value, -127, 127))
-    return value.astype(dtype)
+    if dtype not in BYTES:
+        return value.astype(dtype)
+    low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    if out_zero_point is None:  # Symmetric int8 leaves out -128, which has no opposite.
+        return ROUNDINGS[rounding](jnp.clip(value, max(low, -high), high)).astype(dtype)
+    zero = jnp.clip(out_zero_point, low, high)
+    value = jnp.clip(value, (low - zero).astype(jnp.float32), (high - zero).astype(jnp.float32))
+    return (ROUNDINGS[rounding](value).astype(INT32) + zero).astype(dtype)

@@ -20,14 +20,15 @@ class Int8Product(Product):
     rounding: str
 
     LINEAR_IN: ClassVar = {}
-    ADDENDS: ClassVar = ("b", "scale")
+    ADDENDS: ClassVar[tuple[str, ...]] = ("b", "scale")
+    KERNEL_OPERANDS: ClassVar[tuple[str, ...]] = ("x", "w", "index", "b", "scale")
 
     def arithmetic(self, operands: Operands) -> DType:
         return dtypes.INT32
 
     def epilogue(self, sums: Array, operands: Operands) -> Array:
-        b, scale = (self.aligned(operands, n) if n in operands else None for n in self.ADDENDS)
-        return formulas.requantize(sums, b, scale, self.activation, self.rounding, self.dtype)
+        addends = {name: self.aligned(operands, name) for name in self.present(self.ADDENDS)}
+        return formulas.requantize(sums, self.activation, self.rounding, self.dtype, **addends)
 
     def formula(self, operands: Operands) -> list[Array]:
         return [self.finished(self.sums(operands, dtypes.INT32), operands)]
@@ -39,13 +40,13 @@ class Int8Product(Product):
     def fused(self, operands: Operands) -> Self:
         # Only XLA's own gelu and silu match the formula to the last bit.
         exact = self.activation not in ("gelu", "silu")
-        stored = self.dtype in (dtypes.INT32, dtypes.INT8, dtypes.FLOAT32, *dtypes.NARROW_FLOATS)
+        stored = self.dtype in (dtypes.INT32, *dtypes.BYTES, dtypes.FLOAT32, *dtypes.NARROW_FLOATS)
         return self if exact and stored else self.bare(dtypes.INT32)
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
         return ffi.call(
             self.target,
-            [flat.get(name) for name in ("x", "w", "index", "b", "scale")],
+            [flat.get(name) for name in self.KERNEL_OPERANDS],
             [(shape, self.dtype)],
             transpose_w=transposed,
             activation=ffi.activation_code(self.activation),

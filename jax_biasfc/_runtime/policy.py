@@ -144,7 +144,7 @@ def decide(op: Call, types: Types, platform: str | None) -> Choice:
         return Choice(False, "its shapes are symbolic")
     if not ffi.has_kernels(platform):
         return Choice(False, "no kernels for this platform")
-    if not _has_handler(platform, op.target):
+    if not ffi.has_handler(platform, op.target):
         return Choice(False, f"this platform has no {op.target} kernel")
     return choose(op.work(types), platform)
 
@@ -174,7 +174,7 @@ def _cpu_product(work: ProductWork) -> Choice:
         return Choice(True, "XLA would unpack the weights in memory")
     if work.groups * matrix < (_SMALL_WIDE if wide else _SMALL):
         return Choice(False, "too small to pay for a call")
-    if work.weights == "int8" or (not wide and work.rows <= _MANY_ROWS):
+    if work.weights in ("int8", "uint8") or (not wide and work.rows <= _MANY_ROWS):
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
         return Choice(False, "XLA fuses so short a sum with its neighbours")
@@ -198,10 +198,6 @@ def pays_alone(array_bytes: int) -> bool:
     return array_bytes >= _FRESH_BYTES
 
 
-def _has_handler(platform: str | None, target: str) -> bool:
-    return platform in ffi._modules and target in ffi._modules[platform].handlers()
-
-
 def _check_native(op: Call, program: Program) -> None:
     refusal = f"{op.name}: implementation='native'"
     if not ffi.has_kernels(program.platform):
@@ -210,7 +206,7 @@ def _check_native(op: Call, program: Program) -> None:
             "Use implementation=None, or for an NVIDIA GPU reinstall with "
             "-Ccmake.define.JAX_BIASFC_CUDA=ON."
         )
-    if not _has_handler(program.platform, op.target):
+    if not ffi.has_handler(program.platform, op.target):
         raise ValueError(
             f"{refusal} needs the {op.target} kernel for these operands, and "
             f"{program.platform_names} has none. Use implementation=None."

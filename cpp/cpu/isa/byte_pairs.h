@@ -9,6 +9,8 @@ namespace bfc::cpu::BFC_ISA {
 // the weights take the signs. Negating -128 would overflow. Flipping its bits gives one less than
 // the negation, and what that leaves out is the excess.
 using IntX = TwoParts;
+#define BFC_X_FLIPS_WEIGHTS  // IntMadd flips the bits of the weights that are set in x's first
+                             // part.
 
 BFC_INLINE U32 IntWeights(U32 bytes) { return bytes; }
 BFC_INLINE IntX ToIntX(U32 bytes) {

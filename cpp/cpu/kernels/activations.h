@@ -85,6 +85,7 @@ void StoreResults(const Product& p, const T* sums, const T* bias, int64_t count,
       case Type::kF64:
       case Type::kI8:
       case Type::kI32:
+      case Type::kU8:
         Refused();
     }
   }

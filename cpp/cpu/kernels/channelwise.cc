@@ -166,6 +166,7 @@ void WithTypes(Type narrow, Type other, Use use) {
       return use(float{}, float{}, float{});
     case Type::kI8:
     case Type::kI32:
+    case Type::kU8:
       Refused();
   }
 }

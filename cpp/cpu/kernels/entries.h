@@ -6,7 +6,7 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-ProductKernel ChooseInt8(const Int8Product&, int64_t rows);
+ProductKernel ChooseInt8(const ZeroPointProduct&, int64_t rows);
 ProductKernel ChooseQuantized(const QuantizedProduct&, int64_t rows);
 
 extern const Kernels kKernels;

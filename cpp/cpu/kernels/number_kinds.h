@@ -51,6 +51,7 @@ struct IntKind {
   static BFC_INLINE void Prepare(Input x, int64_t offset, int64_t count, void* to) {
     __builtin_memcpy(to, static_cast<const int8_t*>(x.data) + offset, count);
   }
+  static BFC_INLINE X ToX(V words) { return ToIntX(words); }
   static BFC_INLINE V MultiplyAdd(V w, X x, V sums) { return IntMadd(w, x, sums); }
   static BFC_INLINE V AlongDepth(const int8_t* p) { return IntWeights(LoadBits<V>(p)); }
   static BFC_INLINE V AsWeights(V words) { return IntWeights(words); }
@@ -116,7 +117,7 @@ template <class Kind, class Word>
 BFC_INLINE void SplitX(Word* p, int64_t count, int64_t plane) {
   if constexpr (kParts<Kind> == 2) {
     ForVectors<Word>(count, [=](int64_t i, auto lanes) {
-      const typename Kind::X x = ToIntX(lanes.template Get<Word>(p + i));
+      const typename Kind::X x = Kind::ToX(lanes.template Get<Word>(p + i));
       lanes.Put(p + i, x.first), lanes.Put(p + plane + i, x.second);
     });
   }

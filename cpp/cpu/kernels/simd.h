@@ -140,6 +140,7 @@ BFC_INLINE void WithElements(Input input, Use use) {
     case Type::kF64:
       return use(static_cast<const T*>(input.data));
     case Type::kI32:
+    case Type::kU8:
       break;
   }
   Refused();

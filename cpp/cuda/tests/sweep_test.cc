@@ -128,14 +128,17 @@ class Mirror {
 };
 
 template <class Problem>
-void Solve(Problem p, bool awkward) {
-  Mirror mirror(awkward);
-  mirror.Move(p);
-  cuda::Device device = Device();
-  device.workspace_bytes = awkward ? 64 : 64 << 10;
-  device.workspace = mirror.Workspace(device.workspace_bytes);
-  if (awkward) device.max_blocks = 5;
-  cuda::Run(p, device);
+bool Solve([[maybe_unused]] Problem p, [[maybe_unused]] bool awkward) {
+  if constexpr (cuda::kSolves<Problem>) {
+    Mirror mirror(awkward);
+    mirror.Move(p);
+    cuda::Device device = Device();
+    device.workspace_bytes = awkward ? 64 : 64 << 10;
+    device.workspace = mirror.Workspace(device.workspace_bytes);
+    if (awkward) device.max_blocks = 5;
+    cuda::Run(p, device);
+  }
+  return cuda::kSolves<Problem>;
 }
 
 }  // namespace
@@ -157,8 +160,7 @@ int main(int argc, char** argv) {
     }
   }
   const auto run = [&](const tests::Problem& problem, int) {
-    std::visit([&](const auto& p) { Solve(p, mode == "awkward"); }, problem);
-    return true;
+    return std::visit([&](const auto& p) { return Solve(p, mode == "awkward"); }, problem);
   };
 #ifdef BFC_EMULATED
   constexpr int kRuns = 1;
