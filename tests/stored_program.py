@@ -1,4 +1,4 @@
-"""The program in fixtures/native_v*.jaxexport, which calls all seven targets.
+"""The program in fixtures/native_v*.jaxexport, which calls the first release's targets.
 
 Those files, one for each version of the targets, stand for the programs that users have saved. If
 one stops working, the change that broke it needs a new target name: do not write the file again.
