@@ -81,6 +81,7 @@ def test_a_stack_whose_layers_are_not_contiguous_is_sliced():
         return scanned(x, ws.reshape(8, 4, 8).swapaxes(0, 1), bs)
 
     assert absorbed(model, *operands()) == [{"transpose", "bias"}]
+    assert [row.copied for row in bfc.explain(model, *operands())] == [True]
     assert_same(model, *operands())
 
 
@@ -112,17 +113,79 @@ def test_transformations_of_a_scan(name):
 
 
 def test_transposing_a_scan():
-    x, ws, _ = operands()
+    x, ws, _ = operands(jnp.bfloat16)
 
     def transposed(f):
-        return lambda g: jax.linear_transpose(f, x)(g)
+        return lambda v: jax.linear_transpose(f, v)(f(v))
 
-    assert_same(lambda v: lax.scan(lambda h, w: (h @ w, None), v, ws)[0], x, under=transposed)
+    def chained(v):
+        return lax.scan(lambda h, w: (h @ w, None), v, ws)[0]
+
+    def side_by_side(ws):
+        return lax.scan(lambda _, w: (None, x @ w.astype(x.dtype)), None, ws)[1]
+
+    assert_same(chained, x, under=transposed)
+    assert_same(side_by_side, ws, under=transposed)
+
+
+def test_gradients_are_summed_in_the_type_that_the_program_sums_them_in():
+    """bf16 cannot count past 256, and float16 overflows where two users' gradients cancel."""
+    x = jnp.ones((1, 8))
+
+    def repeated(step):
+        return lax.scan(lambda total, _: (total + step().sum(), None), 0.0, length=1000)[0]
+
+    def model(weights, halves):
+        w, b, branch, saved, stack = (a.astype(jnp.float32) for a in weights)
+        u, c = (a.astype(jnp.float32) for a in halves)
+        return (
+            repeated(lambda: x @ w.T + b)
+            + repeated(lambda: lax.cond(x[0, 0] > 0, lambda: x @ branch, lambda: x))
+            + repeated(jax.checkpoint(lambda: x @ saved))
+            + lax.fori_loop(0, 1000, lambda i, total: total + (x @ stack[i % 2]).sum(), 0.0)
+            + ((x @ u + c) * 1e5 - (x @ u + c) * (1e5 - 8)).sum()
+        )
+
+    w, b = jnp.ones((8, 8), jnp.bfloat16), jnp.ones(8, jnp.bfloat16)
+    args = (w, b, w, w, jnp.stack([w, w])), (w.astype(jnp.float16), b.astype(jnp.float16))
+    assert all("convert" in names for names in absorbed(model, *args))
+    _, gradients = run_native(jax.value_and_grad(bfc.accelerate(model), (0, 1)), *args)
+    found = [np.unique(np.asarray(g, np.float32)).tolist() for g in jax.tree.leaves(gradients)]
+    assert found == [[1000]] * 4 + [[500], [8], [8]]
+
+
+def test_the_gradient_of_x_reads_frozen_weights_from_their_stack():
+    shapes = jnp.ones((1, 256)), jnp.ones((8, 256, 256), jnp.bfloat16), jnp.ones((8, 256))
+    compiled = jax.jit(jax.grad(bfc.accelerate(loss))).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_scan3"])
+def test_the_next_forms_of_control_flow_are_followed(flag):
+    if not hasattr(jax.config, flag):
+        pytest.skip(f"this version of JAX has no {flag}")
+
+    def model(x, ws, bs):
+        doubled, flipped = jax.custom_jvp(jnp.matmul), jax.custom_vjp(jnp.matmul)
+        doubled.defjvp(lambda p, t: (p[0] @ p[1], 2 * t[0] @ p[1]))
+        flipped.defvjp(lambda x, w: (x @ w, w), lambda w, g: (-g @ w.T, jnp.ones_like(w)))
+        block = jax.checkpoint(lambda h, w, b: flipped(doubled(layer(h, w, b), w), w))
+        return scanned(x, ws, bs, block)[0].sum()
+
+    # JAX itself cannot yet differentiate the new scan in reverse.
+    under = (lambda f: f) if flag == "jax_scan3" else lambda f: jax.value_and_grad(f, (0, 1))
+    jax.config.update(flag, True)
+    try:
+        assert all("slice" in names for names in absorbed(model, *operands()))
+        assert len(absorbed(model, *operands())) == 3
+        assert_same(model, *operands(), under=under)
+    finally:
+        jax.config.update(flag, False)
 
 
 def test_accelerating_a_gradient_and_accelerating_twice():
     assert_same(jax.grad(lambda *args: loss(*args, STACKED["checkpoint"]), 1), *operands())
-    assert absorbed(bfc.accelerate(scanned), *operands()) == [{"slice", "bias"}]
+    assert absorbed(bfc.accelerate(scanned), *operands()) == [{"slice", "transpose", "bias"}]
 
 
 def test_a_mapped_while_loop():
@@ -178,7 +241,7 @@ def test_custom_rules_are_kept():
     def model(x, ws, bs):
         return scanned(x, ws, bs, lambda h, w, b: flipped(doubled(h, w), w))[0].sum()
 
-    assert absorbed(model, *operands()) == [set(), set()]
+    assert absorbed(model, *operands()) == [{"slice"}, {"slice"}]
     assert_same(model, *operands(), under=lambda f: lambda *a: (f(*a), jax.grad(f, (0, 1))(*a)))
 
 

@@ -44,7 +44,7 @@ LAYERS = {
     "reshaped": (lambda x, w, b: x[:, :4] @ w.astype(F32).reshape(4, 24), {"convert"}),
     "reshaped after a transpose": (lambda x, w, b: x @ w.astype(F32).T.reshape(8, 12), set()),
     "static slice": (lambda x, w, b: x[:, :4] @ w.reshape(2, 4, 12)[1], {"slice"}),
-    "partial slice": (lambda x, w, b: x[:, :4] @ w.reshape(2, 4, 12)[1, :, 2:], set()),
+    "partial slice": (lambda x, w, b: x[:, :4] @ w.reshape(2, 4, 12)[1, :, 2:], {"slice"}),
     "narrowed": (lambda x, w, b: x @ (w.astype(F32) * 1e6).astype(F16).astype(F32), {"convert"}),
     "same width": (lambda x, w, b: x @ (w * 1e6).astype(F16), set()),
     "truncated": (lambda x, w, b: x @ (w * 9).astype(jnp.int8).astype(F32), {"convert"}),
@@ -196,11 +196,14 @@ def test_explain_prints_a_table():
     header, dense, quantized, empty, total = str(bfc.explain(model, *shapes)).splitlines()
     assert header.split()[:4] == ["count", "where", "x", "w"]
     line = model.__code__.co_firstlineno
-    expected = f"2 test_accelerate_products.py:{line + 1} f32[3,8] bf16[8,12] convert, bias native"
-    assert " ".join(dense.split()) == expected + " forced"
+    expected = f"2 test_accelerate_products.py:{line + 1} f32[3,8] bf16[8,12] "
+    assert (
+        " ".join(dense.split()) == expected + "ab,bc->ac 192 B bfloat16 convert, bias native forced"
+    )
     assert f".py:{line + 2}" in quantized and "quantized4[8,12]" in quantized
+    assert "native, after a copy" in quantized  # It makes its weights anew at each call.
     assert " ".join(empty.split()).endswith("XLA it is empty")
-    assert total == "3 of 4 products run natively."
+    assert total.startswith("2 of 4 products run natively. Weight bytes that kernels read in")
     assert str(bfc.explain(jnp.sin, 1.0)) == "No products."
 
 
@@ -241,9 +244,12 @@ def test_inside_shard_map():
 
     args = normal(4, 8), normal(8, 12, dtype=BF16)
     assert_same(jnp.matmul, *args, under=sharded)
-    assert [row.reason for row in bfc.explain(sharded(jnp.matmul), *args)] == [
-        "it is inside shard_map"
-    ]
+
+    def model(x, w):
+        return sharded(jnp.matmul)(x, w.astype(F32))
+
+    assert absorbed(model, *args) == [{"convert"}]
+    assert_same(lambda *a: model(*a).sum(), *args, under=lambda f: jax.value_and_grad(f, (0, 1)))
 
 
 def test_an_inner_jit_keeps_its_shardings():

@@ -9,7 +9,7 @@ from jax import Array
 from jax_biasfc._base import dtypes
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._ops.fc import fc
-from jax_biasfc._rewrite.views import widens
+from jax_biasfc._rewrite.values import widens
 
 
 def dense(

@@ -277,4 +277,6 @@ def dots_saveable(primitive: Any, *args: Any, **params: Any) -> bool:
     """`jax.checkpoint_policies.dots_saveable`, extended to the products of jax_biasfc."""
     if primitive is op_p:
         return isinstance(params["op"], Product)
+    if getattr(params.get("routes"), "is_product", False):  # `accelerate` wraps some in a shortcut.
+        return True
     return jax.checkpoint_policies.dots_saveable(primitive, *args, **params)

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_biasfc._formats.weights import QuantizedWeights
+
 USE_NNX = "Use bfc.nnx.accelerate(model), which swaps the layers and traces nothing."
 _ARRAY, _OBJECT = object(), object()
 
@@ -28,7 +30,7 @@ def _mark(leaf: Any) -> Any:
     """What stands for `leaf` in a skeleton."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf if leaf.dtype.kind in "OSUMmT" else _ARRAY
-    if isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct):
+    if isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct | QuantizedWeights):
         return _ARRAY
     return _OBJECT if is_nnx(leaf) else leaf
 
@@ -76,22 +78,27 @@ class Skeleton:
         return self.tree.unflatten(leaves), objects
 
 
-def _split_objects(objects: list[Any]) -> tuple[Any, Any, list[Any]]:
+def _split_objects(objects: list[Any], as_arrays: bool = False) -> tuple[Any, Any, list[Any]]:
     if not objects:
         return None, None, []
     graph, state = sys.modules["flax.nnx"].split(objects, graph=True)
-    arrays, structure = jax.tree.flatten(state)
+    arrays, structure = jax.tree.flatten(
+        state, is_leaf=lambda node: as_arrays and isinstance(node, QuantizedWeights)
+    )
     return graph, structure, arrays
 
 
-def split(tree: Any) -> tuple[Skeleton, list[Any], list[Any]]:
-    """The skeleton of `tree`, its arrays, and its NNX objects."""
+def split(tree: Any, as_arrays: bool = False) -> tuple[Skeleton, list[Any], list[Any]]:
+    """The skeleton of `tree`, its arrays, and its NNX objects.
+
+    With `as_arrays`, each `QuantizedWeights` counts as one array.
+    """
     classes: list[type] = []
 
     def is_leaf(node: Any) -> bool:
         kind: Any = type(node)
         classes.append(kind)
-        return _is_nnx_class(kind)
+        return _is_nnx_class(kind) or (as_arrays and kind is QuantizedWeights)
 
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_leaf)
     # Decoding comes here for every token, with hundreds of arrays, so those take a short way.
@@ -110,7 +117,7 @@ def split(tree: Any) -> tuple[Skeleton, list[Any], list[Any]]:
     untraced = [kept[i] for i in others]
     nodes = tuple([kind for kind in classes if kind not in unseen])
     form = [nodes, tuple(others), _outline(structure, untraced)]
-    graph, state, inside = _split_objects(objects)
+    graph, state, inside = _split_objects(objects, as_arrays)
     if objects:
         form.append(_outline(state, untraced))
         untraced.append(graph)

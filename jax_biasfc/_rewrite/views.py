@@ -1,6 +1,11 @@
-"""Remembers where a value came from, so that a product can read its weights where they lie."""
+"""`View`: which entries of a stored array a value consists of, and in what order.
+
+The stored array is taken as flat memory, and cut into nested axes. A transpose reorders the cuts,
+a reshape splits and joins them, and a slice narrows one. None of these emits anything.
+"""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -8,171 +13,235 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import dtypes
 from jax_biasfc._base.dtypes import DType
 
-_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
-_SEEN_THROUGH = ("transpose", "convert_element_type", "stop_gradient", *_RESHAPES)
-FOLLOWED = (*_SEEN_THROUGH, "slice", "dynamic_slice")
+
+class Cut(NamedTuple):
+    """One axis of the source's memory, of which `size` entries from `start` on are taken."""
+
+    extent: int
+    start: Any  # an int, or a traced int32 that is within range
+    size: int
+
+    @classmethod
+    def whole(cls, extent: int) -> Self:
+        return cls(extent, 0, extent)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size == self.extent
+
+    @property
+    def is_static(self) -> bool:
+        return isinstance(self.start, int)
 
 
-def widens(source: DType, target: DType) -> bool:
-    """Whether kernels read `source`, and converting it to `target` changes no value."""
-    if source not in (*dtypes.KERNEL_FLOATS, dtypes.INT8) or target not in dtypes.KERNEL_FLOATS:
-        return False
-    return source == target or source.itemsize < target.itemsize
+def _after(first: Any, offset: Any) -> Any:
+    """Their sum. Where `first` is 0, arrays that share an index keep the very same one."""
+    return offset if isinstance(first, int) and not first else first + offset
 
 
-def avals_of(eqn: JaxprEqn) -> list[Any]:
-    """The abstract values of its operands, then of its results."""
-    return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-
-
-def _is_sorted(axes: Sequence[int]) -> bool:
-    return list(axes) == sorted(axes)
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class View:
-    """Stands for `stored()[index].transpose(order)`, perhaps in a wider type."""
+    """A pytree, whose leaves are the source's and the starts that are traced."""
 
-    array: Array
-    shape: tuple[int, ...]
-    order: tuple[int, ...]
-    index: Array | None = None  # always within the stack
+    source: Any  # an array, or weights in a form of `sources`
+    cuts: tuple[Cut, ...]  # from major to minor. None has an extent of 1.
+    axes: tuple[tuple[int, ...], ...]  # each axis's cuts, from major to minor. None has size 1.
+    casts: tuple[DType, ...] = ()  # the types that the entries have been converted to, in turn
 
     @classmethod
-    def of(cls, array: Any) -> Self:
-        shape = getattr(jax.typeof(array), "shape", ())
-        return cls(array, shape, tuple(range(len(shape))))
+    def of(cls, source: Any, shape: Sequence[int]) -> Self:
+        numbers = itertools.count()
+        axes = tuple(() if size == 1 else (next(numbers),) for size in shape)
+        return cls(source, tuple(Cut.whole(size) for size in shape if size != 1), axes)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
     @property
-    def transposed(self) -> bool:
-        return not _is_sorted(self.order)
+    def shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.cuts[i].size for i in axis) for axis in self.axes)
 
     @property
-    def type(self) -> jax.ShapeDtypeStruct:
-        """The shape and type of `stored()`."""
-        aval = jax.typeof(self.array)
-        stack = () if self.index is None else (aval.size // math.prod(self.shape),)
-        return jax.ShapeDtypeStruct(stack + self.shape, aval.dtype)
+    def size(self) -> int:
+        return math.prod(cut.size for cut in self.cuts)
 
-    def stored(self) -> Array:
-        return lax.reshape(self.array, self.type.shape)
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(cut.extent for cut in self.cuts)
 
-    def settled(self) -> Self:
-        """The same view, whose `stored()` has nothing left to do."""
-        if self.index is not None or self.shape == View.of(self.array).shape:
+    @property
+    def order(self) -> list[int]:
+        """The cuts that the axes consist of, from major to minor."""
+        return [i for axis in self.axes for i in axis]
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.order != sorted(self.order)
+
+    @property
+    def is_sliced(self) -> bool:
+        return not all(cut.is_whole for cut in self.cuts)
+
+    def span(self, first: int) -> int:
+        """How many stored entries the cuts from `first` on cover."""
+        return math.prod(self.extents[first:])
+
+    def transposed(self, permutation: Sequence[int]) -> Self:
+        return self.replace(axes=tuple(self.axes[axis] for axis in permutation))
+
+    def _recut(self, old: range, new: Sequence[Cut]) -> Self:
+        """Replaces the cuts in `old`, which are neighbours in one axis or are in none."""
+        shift, listed = len(new) - len(old), [i for i in old if self.cuts[i].size > 1]
+        fresh = [old.start + i for i, cut in enumerate(new) if cut.size > 1]
+
+        def renumbered(i: int) -> list[int]:
+            if i in old:
+                return fresh if i == listed[0] else []
+            return [i + shift * (i >= old.stop)]
+
+        return self.replace(
+            cuts=(*self.cuts[: old.start], *new, *self.cuts[old.stop :]),
+            axes=tuple(tuple(j for i in axis for j in renumbered(i)) for axis in self.axes),
+        )
+
+    def split(self, i: int, minor: int) -> Self | None:
+        """Makes two cuts of cut `i`, of which the second has the extent `minor`."""
+        extent, start, size = cut = self.cuts[i]
+        if minor in (1, extent):
             return self
-        return dataclasses.replace(self, array=self.stored())
-
-    def reshaped(self, shape: tuple[int, ...]) -> Self | None:
-        # On an explicit mesh a reshape may need a sharding that only its own equation knows.
-        if self.transposed or any(jax.typeof(self.array).sharding.spec):
+        if extent % minor or not (cut.is_static or size == 1):
             return None
-        return dataclasses.replace(self, shape=shape, order=tuple(range(len(shape))))
-
-    def picked(self, index: Array) -> Self | None:
-        """The view of `value[index]`."""
-        if self.order[0] != 0 or 0 in self.shape:
+        if size == 1 or start % minor + size <= minor:
+            parts = Cut(extent // minor, start // minor, 1), Cut(minor, start % minor, size)
+        elif start % minor == 0 and size % minor == 0:
+            parts = Cut(extent // minor, start // minor, size // minor), Cut.whole(minor)
+        else:
             return None
-        if self.index is not None:
-            if any(jax.typeof(self.array).sharding.spec):
-                return None
-            index = self.index * self.shape[0] + index
-        order = tuple(axis - 1 for axis in self.order[1:])
-        return dataclasses.replace(self, shape=self.shape[1:], order=order, index=index)
+        return self._recut(range(i, i + 1), parts)
 
+    def parted(self, *spans: int) -> Self | None:
+        """The same view, with a boundary between cuts at each of these strides."""
+        view: Self | None = self
+        for span in spans:
+            if view is not None and (i := view.first_within(span) - 1) >= 0:
+                minor, rest = divmod(span, view.span(i + 1))
+                view = None if rest else view.split(i, minor)
+        return view
 
-class Value(NamedTuple):
-    """A value of the traced function, and the cheaper ways to read it."""
+    def first_within(self, span: int) -> int:
+        """The first of the last cuts that cover no more than `span` entries."""
+        return next(i for i in range(len(self.cuts) + 1) if self.span(i) <= span)
 
-    array: Any
-    direct: View  # from before any convert, transpose and reshape
-    stacked: View | None = None  # from before it was sliced out of a stack
-    # Whether it is an argument or a loop's constant. Only then is it read as a stack: a kernel
-    # that reads one which is also updated, such as a key-value cache, makes XLA copy all of it.
-    is_given: bool = False
+    def _joined(self, axis: int) -> Self:
+        """Joins those cuts of an axis that are neighbours in memory too."""
+        for i, j in itertools.pairwise(self.axes[axis]):
+            major, minor = self.cuts[i], self.cuts[j]
+            if j == i + 1 and minor.is_whole and major.is_static:
+                joined = Cut(*(number * minor.extent for number in major))
+                return self._recut(range(i, j + 1), [joined])._joined(axis)
+        return self
 
-    @classmethod
-    def of(cls, array: Any) -> Self:
-        return cls(array, View.of(array))
+    def reshaped(self, shape: Sequence[int]) -> Self | None:
+        flat = self.replace(axes=(tuple(self.order),))
+        return flat._divided(shape) or flat._joined(0)._divided(shape)
 
-    @classmethod
-    def given(cls, array: Any) -> Self:
-        return cls(array, View.of(array), is_given=True)
+    def _divided(self, shape: Sequence[int]) -> Self | None:
+        """Deals the cuts of the only axis out to axes of `shape`, from the last to the first."""
+        view: Self | None = self
+        for size in reversed(shape):
+            assert view is not None
+            view = view.replace(axes=(view.axes[0], (), *view.axes[1:]))
+            while size > 1:
+                i = view.axes[0][-1]
+                if size % view.cuts[i].size:
+                    if view.cuts[i].size % size or (view := view.split(i, size)) is None:
+                        return None
+                    i += 1
+                size //= view.cuts[i].size
+                view = view.replace(axes=(view.axes[0][:-1], (i, *view.axes[1]), *view.axes[2:]))
+        assert view is not None
+        return view.replace(axes=view.axes[1:])
 
-    @property
-    def best(self) -> View:
-        return self.stacked or self.direct
+    def sliced(self, axis: int, start: Any, size: int) -> Self | None:
+        """The view of `size` entries of an axis. A traced `start` must be within range."""
+        if size == self.shape[axis]:
+            return self
+        return self._narrowed(axis, start, size) or self._joined(axis)._narrowed(axis, start, size)
 
-    def arrays(self) -> list[Array]:
-        """What the views refer to, apart from the value itself."""
-        views = [view for view in (self.direct, self.stacked) if view]
-        found = [array for view in views for array in (view.array, view.index)]
-        return [array for array in found if array is not None and array is not self.array]
-
-    def moved(self, array: Array, others: dict[int, Array]) -> "Value":
-        """This value inside another function, where `others` maps the ids of `arrays()`."""
-        inside: dict[int, Any] = {**others, id(None): None, id(self.array): array}
-
-        def move(view: View) -> View:
-            return View(inside[id(view.array)], view.shape, view.order, inside[id(view.index)])
-
-        return Value(array, move(self.direct), self.stacked and move(self.stacked), self.is_given)
-
-
-def _through(eqn: JaxprEqn, view: View) -> View | None:
-    """The view of `eqn`'s result, if it only rearranges or widens its operand."""
-    source, *_, result = avals_of(eqn)
-    match eqn.primitive.name:
-        case "transpose":
-            order = tuple(view.order[axis] for axis in eqn.params["permutation"])
-            return dataclasses.replace(view, order=order)
-        case "convert_element_type":
-            is_exact = widens(source.dtype, result.dtype) and eqn.params["sharding"] is None
-            return view if is_exact else None
-        case "stop_gradient":
-            return dataclasses.replace(view, array=lax.stop_gradient(view.array))
-        case "reshape" if eqn.params["dimensions"] is not None:
-            return None
-        case "broadcast_in_dim" if not _is_sorted(eqn.params["broadcast_dimensions"]):
-            return None
-        case "squeeze" if eqn.params["dimensions"] == (0,) and view.order[0] == 0:
-            order = tuple(axis - 1 for axis in view.order[1:])
-            return dataclasses.replace(view, shape=view.shape[1:], order=order)
-        case name if name in _RESHAPES and source.size == result.size:
-            return view.reshaped(result.shape)
-    return None
-
-
-def _slice_index(eqn: JaxprEqn, operands: Sequence[Value]) -> Array | None:
-    """`i`, if `eqn` takes `stack[i : i + 1]` from a stack of matrices."""
-    source, *_, result = (aval.shape for aval in avals_of(eqn))
-    if len(source) < 3 or result != (1, *source[1:]) or not isinstance(source[0], int):
+    def _narrowed(self, axis: int, start: Any, size: int) -> Self | None:
+        i, *minor = self.axes[axis]
+        extent, first, _ = self.cuts[i]
+        step = math.prod(self.cuts[j].size for j in minor)
+        if step == 1 or (isinstance(start, int) and start % step == 0 and size % step == 0):
+            cut = Cut(extent, _after(first, start // step if step > 1 else start), size // step)
+            return self._recut(range(i, i + 1), [cut])
+        if size == 1 or (isinstance(start, int) and start % step + size <= step):
+            view = self._recut(range(i, i + 1), [Cut(extent, _after(first, start // step), 1)])
+            return view.sliced(axis, start % step, size)
         return None
-    if eqn.primitive.name == "slice":
-        start = eqn.params["start_indices"][0]
-        return jnp.int32(start) if isinstance(start, int) else None
-    # dynamic_slice clamps its start, where w_index would wrap a negative one around.
-    start = jnp.asarray(operands[1].array)
-    last = min(source[0] - 1, jnp.iinfo(start.dtype).max)
-    return jnp.clip(start, 0, last).astype(dtypes.INT32)
+
+    def picked(self, axis: int, index: Any) -> Self | None:
+        """The view of one entry of an axis, without that axis."""
+        view = self.sliced(axis, index, 1)
+        return view and view.replace(axes=view.axes[:axis] + view.axes[axis + 1 :])
+
+    def positions(self, count: int) -> Array:
+        """Where the taken entries of the first `count` cuts lie, if those cuts are flattened.
+
+        The result has one axis for each of these cuts whose size is above 1.
+        """
+        position: Any = None
+        for extent, start, size in self.cuts[:count]:
+            own = jnp.asarray(start, dtypes.INT32)
+            own = own + jnp.arange(size, dtype=dtypes.INT32) if size > 1 else own
+            if position is not None:
+                ahead = lax.expand_dims(position * extent, [-1] * own.ndim)
+                own = ahead + lax.broadcast_to_rank(own, ahead.ndim)
+            position = own
+        return jnp.zeros((), dtypes.INT32) if position is None else position
+
+    def window(self, array: Array) -> Array:
+        """The taken entries, with an axis for each cut, of an array that lies like the source."""
+        array = array.reshape(self.extents)
+        if not self.is_sliced:
+            return array
+        starts = [jnp.asarray(cut.start, dtypes.INT32) for cut in self.cuts]
+        sizes = [cut.size for cut in self.cuts]
+        return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+
+    def compacted(self, window: Any) -> Self:
+        """The same values, with the taken entries as their source."""
+        kept = [i for i, cut in enumerate(self.cuts) if cut.size > 1]
+        cuts = tuple(Cut.whole(self.cuts[i].size) for i in kept)
+        axes = tuple(tuple(map(kept.index, axis)) for axis in self.axes)
+        return self.replace(source=window, cuts=cuts, axes=axes)
+
+    def arranged(self, window: Array) -> Array:
+        """The value itself, from its taken entries."""
+        compact = self.compacted(window)
+        array = window.reshape(compact.extents).transpose(compact.order).reshape(self.shape)
+        return self.cast(array)
+
+    def cast(self, array: Array) -> Array:
+        for dtype in self.casts:
+            array = array.astype(dtype)
+        return array
 
 
-def follow(eqn: JaxprEqn, operands: Sequence[Value], result: Array) -> Value:
-    """The value of `eqn`, with those views of its operand that survive it."""
-    name, plain = eqn.primitive.name, Value.of(result)
-    if name not in FOLLOWED:
-        return plain
-    source = operands[0]
-    if name in _SEEN_THROUGH:
-        direct, stacked = (view and _through(eqn, view) for view in (source.direct, source.stacked))
-        return Value(result, direct or plain.direct, stacked, source.is_given)
-    index = _slice_index(eqn, operands) if source.is_given else None
-    if index is None or not (view := source.best.picked(index)):
-        return plain
-    order = (0, *(axis + 1 for axis in view.order))
-    return Value(result, plain.direct, View(view.array, (1, *view.shape), order, view.index), True)
+def _flatten(view: View) -> tuple[Any, Any]:
+    traced = [cut.start for cut in view.cuts if not cut.is_static]
+    cuts = tuple(cut if cut.is_static else cut._replace(start=None) for cut in view.cuts)
+    return (view.source, traced), (cuts, view.axes, view.casts)
+
+
+def _unflatten(static: Any, children: Any) -> View:
+    (cuts, axes, casts), starts = static, iter(children[1])
+    cuts = tuple(cut if cut.is_static else cut._replace(start=next(starts)) for cut in cuts)
+    return View(children[0], cuts, axes, casts)
+
+
+jax.tree_util.register_pytree_node(View, _flatten, _unflatten)

@@ -151,7 +151,7 @@ def decide(op: Call, types: Types, platform: str | None) -> Choice:
 
 def predict(op: Call, types: Types) -> Choice:
     """What `decide` will say on the platform that arrays go to by default."""
-    platform = _default_platform()
+    platform = default_platform()
     if platform == "gpu":  # Lowering tells NVIDIA's from AMD's.
         platform = "cuda" if "cuda" in jax.devices("gpu")[0].client.platform_version else "rocm"
     return decide(op, types, platform)
@@ -218,7 +218,7 @@ def _check_native(op: Call, program: Program) -> None:
         )
 
 
-def _default_platform() -> str:
+def default_platform() -> str:
     device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device)
 
@@ -235,5 +235,5 @@ def _runs_on_one_cpu(arrays: list[Array]) -> bool:
     return (
         jax.sharding.get_abstract_mesh().empty
         and all([device.platform for device in array.devices()] == ["cpu"] for array in arrays)
-        and (_default_platform() == "cpu" or any(a.committed for a in arrays))
+        and (default_platform() == "cpu" or any(a.committed for a in arrays))
     )

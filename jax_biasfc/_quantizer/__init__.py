@@ -1,0 +1,1 @@
+"""Quantizes the parameters of any function, from how its trace uses them."""

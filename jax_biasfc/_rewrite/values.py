@@ -1,0 +1,184 @@
+"""Remembers where a value came from, so that a product can read its weights where they lie."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import jax
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jax_biasfc._base import dtypes, jax_compat, mesh_types
+from jax_biasfc._base.dtypes import DType
+from jax_biasfc._base.jax_compat import avals_of
+from jax_biasfc._rewrite import sources
+from jax_biasfc._rewrite.views import View
+
+_REARRANGING = ("transpose", "convert_element_type", "stop_gradient", *jax_compat.RESHAPES)
+FOLLOWED = (*_REARRANGING, *jax_compat.SLICES, *jax_compat.MARKS)
+
+
+def widens(source: DType, target: DType) -> bool:
+    """Whether kernels read `source`, and converting it to `target` changes no value."""
+    if source not in (*dtypes.KERNEL_FLOATS, dtypes.INT8) or target not in dtypes.KERNEL_FLOATS:
+        return False
+    return source == target or source.itemsize < target.itemsize
+
+
+def is_static(*avals: Any) -> bool:
+    return all(isinstance(size, int) for aval in avals for size in aval.shape)
+
+
+def _has_view(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and is_static(aval) and aval.size > 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """A value of the traced function, and the cheaper ways to read it."""
+
+    array: Any  # `None` for weights of `sources`, which become an array only if a use needs one
+    # From before it was transposed, reshaped or widened. Derivatives may be taken through it.
+    direct: View | None = None
+    # From still earlier, such as before it was sliced out of a stack. It is only ever read.
+    stored: View | None = None
+    # "given" is an argument or a loop's constant. Only that is read as a stack: a kernel that reads
+    # an array which is also updated, such as a key-value cache, makes XLA copy all of it.
+    # "copy" was computed from a given array, entry by entry.
+    origin: Literal["given", "copy"] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
+
+    @classmethod
+    def given(cls, argument: Any) -> Self:
+        if not sources.is_source(argument):
+            return cls(argument, origin="given")
+        if 0 in argument.shape:
+            return cls(jax.numpy.zeros(argument.shape, argument.dtype))
+        return cls(None, stored=sources.view_of(argument), origin="given")
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.array is None
+
+    @property
+    def differentiable(self) -> View:
+        return self.direct or View.of(self.array, jax.typeof(self.array).shape)
+
+    @property
+    def best(self) -> View:
+        return self.stored or self.differentiable
+
+    def shared(self) -> Self:
+        """The value as several users see it, whose gradients must be summed in its own type."""
+        if self.direct is None or not self.direct.casts:
+            return self
+        return self.replace(direct=None, stored=self.best)
+
+    def constant(self) -> Self:
+        """The value as every step of a loop sees it."""
+        value = self.shared().replace(origin=self.origin or "given")
+        if (view := value.direct) is None or mesh_types.mesh_of(view.source).explicit_axes:
+            return value
+        # If it were reshaped inside the loop, a gradient might save a copy for each step.
+        return value.replace(direct=view.replace(source=lax.reshape(view.source, view.extents)))
+
+    def step(self, array: Array | None, index: Array, aval: Any) -> "Value":
+        """The slice `array` that a scan takes of this value, and whose type is `aval`."""
+        has_view = self.is_lazy or (_has_view(jax.typeof(self.array)) and aval.ndim > 1)
+        view = self.best.picked(0, index) if has_view else None
+        return Value(array, None, view, self.origin or "given")
+
+
+def _is_matrix(aval: Any) -> bool:
+    return _has_view(aval) and sum(size > 1 for size in aval.shape) > 1
+
+
+def _may_be_weights(aval: Any) -> bool:
+    """Whether a slice is worth a view. Each array of packed weights has three axes of any size."""
+    return _is_matrix(aval) or (_has_view(aval) and aval.ndim > 3)
+
+
+def _rearranged(eqn: JaxprEqn, view: View) -> View | None:
+    """The view of `eqn`'s result, if it only rearranges or converts its operand."""
+    operand, *_, result = avals_of(eqn)
+    name = jax_compat.kind(eqn)
+    if name == "transpose":
+        return view.transposed(jax_compat.permutation(eqn))
+    if name in jax_compat.RESHAPES:
+        return view.reshaped(result.shape) if jax_compat.keeps_order(eqn) else None
+    if name != "convert_element_type" or operand.dtype == result.dtype:
+        return view
+    # Products read packed weights as float32, whatever type the function computes in.
+    is_lazy = sources.is_source(view.source) and result.dtype in dtypes.KERNEL_FLOATS
+    if is_lazy or (widens(operand.dtype, result.dtype) and not jax_compat.reshards(eqn)):
+        return view.replace(casts=(*view.casts, result.dtype))
+    return None
+
+
+def _slices(eqn: JaxprEqn, view: View, starts: Sequence[Value]) -> list[View | None]:
+    windows = jax_compat.windows(eqn, [start.array for start in starts])
+    found: list[View | None] = []
+    for i, result in enumerate(avals_of(eqn)[len(eqn.invars) :]):
+        part = view if windows and _has_view(result) else None
+        for axis, (start, size) in enumerate(windows[i] if windows else ()):
+            part = part and part.sliced(
+                axis, start if isinstance(start, Array) else int(start), size
+            )
+        found.append(part and part.reshaped(result.shape))
+    return found
+
+
+def follow_lazily(eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
+    """The results of an equation on a lazy value, if none of them needs an array."""
+    name, (first, *others) = jax_compat.kind(eqn), operands
+    if name not in FOLLOWED or not first.is_lazy or (others and name != "dynamic_slice"):
+        return None
+    is_slice = name in jax_compat.SLICES
+    views = _slices(eqn, first.best, others) if is_slice else [_rearranged(eqn, first.best)]
+    return [first.replace(stored=view) for view in views] if all(views) else None
+
+
+def follow(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -> list[Value]:
+    """The values of an equation that has been run, with the views that survive it."""
+    name = jax_compat.kind(eqn)
+    if name not in FOLLOWED or not _has_view(eqn.invars[0].aval) or operands[0].is_lazy:
+        return [Value(y, origin=_origin(eqn, operands, y)) for y in results]
+    first = operands[0]
+    if name in jax_compat.SLICES:
+        is_followed = first.origin == "given" and _may_be_weights(eqn.outvars[0].aval)
+        views = _slices(eqn, first.best, operands[1:]) if is_followed else [None] * len(results)
+        pairs = zip(results, views, strict=True)
+        return [Value(y, None, v, "given" if v else first.origin and "copy") for y, v in pairs]
+    if name in jax_compat.MARKS:
+        # The others say where or whether an array is kept, which a view would go behind.
+        stored = (first.stored or first.direct) if name == "pvary" else None
+        if len(results) > 1:
+            return [Value(y) for y in results]
+        is_copy = first.origin and not stored and (first.stored or first.direct)
+        return [Value(results[0], None, stored, "copy" if is_copy else first.origin)]
+    stored = first.stored and _rearranged(eqn, first.stored)
+    direct = _rearranged(eqn, first.differentiable)
+    if direct and name == "stop_gradient":
+        direct = first.direct and direct.replace(source=lax.stop_gradient(direct.source))
+    elif not (stored or (direct and not first.stored)):
+        return [Value(results[0], direct, None, _origin(eqn, operands, results[0]))]
+    return [Value(results[0], direct, stored, first.origin)]
+
+
+def _origin(eqn: JaxprEqn, operands: Sequence[Value], result: Array) -> Literal["copy"] | None:
+    """Whether a result is weights that were computed anew, such as `2 * w`."""
+    name, aval = jax_compat.kind(eqn), jax.typeof(result)
+    if name in ("gather", "dot_general", *jax_compat.UPDATES) or not _is_matrix(aval):
+        return None
+    # Activations meet given arrays too, such as a mask or a residual, and are no copy of them.
+    large = [
+        value.origin
+        for value, operand in zip(operands, avals_of(eqn), strict=False)
+        if _is_matrix(operand) and operand.size * 8 >= aval.size
+    ]
+    return "copy" if large and all(large) else None

@@ -1,0 +1,245 @@
+"""Evaluates a jaxpr again with its patterns replaced, also inside loops, branches and rules."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core, source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from jax_biasfc._base import jax_compat
+from jax_biasfc._primitive.op import op_p
+from jax_biasfc._primitive.product import Product
+from jax_biasfc._rewrite import control_flow, copies, graph, products, report, sources, values
+from jax_biasfc._rewrite.graph import Graph
+from jax_biasfc._rewrite.pattern import Pattern, Site
+from jax_biasfc._rewrite.patterns import PATTERNS, calls, dense
+from jax_biasfc._rewrite.report import Outcome
+from jax_biasfc._rewrite.shortcut import shortcut_p
+from jax_biasfc._rewrite.values import Value
+
+# A step is equations that one pattern has matched, with the patterns that are left if it declines.
+_Step = tuple[Sequence[JaxprEqn], Sequence[Pattern]]
+
+
+def _steps(whole: Graph, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern]) -> list[_Step]:
+    """`eqns` in the order to run them. The first pattern of each step is the one that matched."""
+    free, ending_in = set(eqns), {}
+    for rank, pattern in enumerate(patterns):
+        for eqn in eqns:
+            if eqn in free and jax_compat.kind(eqn) in pattern.kinds:
+                matched = sorted(pattern.match(whole, eqn), key=whole.position.__getitem__)
+                if not (free.issuperset(matched) and (not matched or whole.can_wait(matched))):
+                    matched = [eqn] * pattern.works_alone
+                if matched:
+                    free.difference_update(matched)
+                    ending_in[matched[-1]] = matched, patterns[rank:]
+    return [ending_in.get(eqn, ([eqn], ())) for eqn in eqns if eqn in free or eqn in ending_in]
+
+
+def _left_alone(eqn: JaxprEqn, reason: str) -> Outcome | None:
+    """What `explain` says of an equation that no pattern has seen, if it is a product."""
+    kind, avals = jax_compat.kind(eqn), jax_compat.avals_of(eqn)[: len(eqn.invars)]
+    if eqn.primitive is shortcut_p:
+        return eqn.params["routes"].outcome
+    if eqn.primitive is op_p and isinstance(eqn.params["op"], Product):
+        return calls.outcome_of(eqn.params["op"], avals)
+    if kind == "dot_general":
+        spec = "{},{}->{}".format(*dense.letters_of(eqn))
+        return products.left_alone(spec, avals[0], avals[1], None, reason)
+    if kind == "ragged_dot":
+        return products.left_alone(kind, avals[0], avals[1], None, reason)
+    return None
+
+
+class _Frame:
+    """The values of one function's variables."""
+
+    def __init__(self, function: Any, inputs: Sequence[Value]) -> None:
+        self.jaxpr, consts = jax_compat.opened(function)
+        self.graph = Graph(self.jaxpr)
+        self.reported: set[JaxprEqn] = set()  # equations that a pattern has spoken for
+        self._values: dict[Var, Value] = {}
+        variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
+        self.write(zip(variables, [*map(Value.given, consts), *inputs], strict=True))
+
+    def write(self, pairs: Any) -> None:
+        for var, value in pairs:
+            self._values[var] = value.shared() if len(self.graph.users[var]) > 1 else value
+
+    def read(self, atom: Any) -> Value:
+        return Value(atom.val) if isinstance(atom, Literal) else self._values[atom]
+
+
+@dataclasses.dataclass
+class Walker:
+    """Runs under a trace. What it makes unused, such as a convert, is left for JAX to drop."""
+
+    rows: list[report.Row] | None = None  # `explain` passes a list to fill
+    _changes: int = 0
+    _around: tuple[JaxprEqn, ...] = ()  # the equations that hold the present one, innermost first
+
+    def __call__(
+        self, function: ClosedJaxpr, arguments: Sequence[Any], handed_back: Collection[int] = ()
+    ) -> list[Any]:
+        """The function's results. Its arguments are arrays, or weights of `sources`.
+
+        The results at the positions in `handed_back` are left out, and come back as `None`.
+        """
+        inputs = [Value.given(argument) for argument in arguments]
+        return self._if_changed(
+            lambda: self._results(function, inputs, handed_back),
+            lambda: core.jaxpr_as_fun(function)(*arguments),
+            any(map(sources.is_source, arguments)),
+        )
+
+    def _if_changed(
+        self, rewritten: Callable[[], list[Any]], original: Callable[[], list[Any]], is_lazy: bool
+    ) -> list[Any]:
+        """Traces `rewritten` aside, so that its effects happen once and only if it is chosen."""
+        if is_lazy:
+            self._changes += 1
+            return rewritten()
+        before = self._changes
+        traced = jax.make_jaxpr(rewritten)()
+        return core.jaxpr_as_fun(traced)() if self._changes > before else original()
+
+    def _results(
+        self, function: Any, inputs: Sequence[Value], skipped: Collection[int]
+    ) -> list[Any]:
+        results = zip(
+            self._run(function, inputs), jax_compat.opened(function)[0].outvars, strict=True
+        )
+        return [
+            None if i in skipped else self._array(value, atom.aval, None)
+            for i, (value, atom) in enumerate(results)
+        ]
+
+    def _run(self, function: Any, inputs: Sequence[Value]) -> list[Value]:
+        frame = _Frame(function, inputs)
+        self._walk(frame, frame.graph.eqns, PATTERNS)
+        return [frame.read(atom) for atom in frame.jaxpr.outvars]
+
+    def _walk(self, frame: _Frame, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern]) -> None:
+        for matched, candidates in _steps(frame.graph, eqns, patterns):
+            first = matched[0]
+            names = source_info_util.current_name_stack() + first.source_info.name_stack
+            source = source_info_util.user_context(first.source_info.traceback, name_stack=names)
+            with source, first.ctx.manager:
+                if candidates:
+                    left = self._emit(frame, matched, candidates[0])
+                else:
+                    operands = [frame.read(atom) for atom in first.invars]
+                    results = self._evaluate(first, operands, first in frame.reported)
+                    frame.write(zip(first.outvars, results, strict=True))
+            if candidates and left:
+                self._walk(frame, left, candidates[1:])
+
+    def _emit(
+        self, frame: _Frame, eqns: Sequence[JaxprEqn], pattern: Pattern
+    ) -> Sequence[JaxprEqn]:
+        """Lets a pattern emit its results, and returns the equations that must still run."""
+
+        def array(atom: Any) -> Array:
+            return self._array(frame.read(atom), atom.aval, eqns[0])
+
+        emitted = pattern.emit(Site(eqns, frame.graph, frame.read, array))
+        if emitted is None:
+            return eqns
+        for outcome in emitted.outcomes:
+            self._note(outcome, eqns[0])
+        frame.reported.update(eqns if emitted.outcomes else ())
+        self._changes += bool(emitted.results)
+        frame.write(emitted.results.items())
+        made = [var for eqn in eqns for var in eqn.outvars]
+        wanted = {var for var in made if any(user not in eqns for user in frame.graph.users[var])}
+        return graph.needed_for(eqns, wanted, emitted.results)
+
+    def _array(self, value: Value, aval: Any, user: JaxprEqn | None, is_used: bool = True) -> Array:
+        if not value.is_lazy:
+            return value.array
+        name = jax_compat.kind(user) if user else "a result"
+        array, outcome = copies.read(value.best, aval, name if is_used else None)
+        self._note(outcome, user)
+        return array
+
+    def _note(self, outcome: Outcome | None, eqn: JaxprEqn | None) -> None:
+        if outcome is None or self.rows is None:
+            return
+        # Our ops are jitted, so their own equations recall only their first caller.
+        is_ours = eqn and eqn.primitive is op_p and self._around and _is_inlined(self._around[0])
+        places = self._around if eqn is None or is_ours else (eqn, *self._around)
+        scopes = [jax_compat.kind(e) for e in reversed(self._around) if not _is_inlined(e)]
+        lengths = [jax_compat.scan(e).length for e in self._around if jax_compat.kind(e) == "scan"]
+        repeats = math.prod(length for length in lengths if isinstance(length, int))
+        self.rows.append(report.Row.of(outcome, report.locate(places, scopes), repeats))
+
+    @contextlib.contextmanager
+    def _inside(self, eqn: JaxprEqn) -> Iterator[None]:
+        self._around = (eqn, *self._around)
+        yield
+        self._around = self._around[1:]
+
+    def _evaluate(self, eqn: JaxprEqn, operands: list[Value], is_reported: bool) -> list[Value]:
+        """Runs an equation that no pattern has replaced."""
+        kind, is_lazy = jax_compat.kind(eqn), any(value.is_lazy for value in operands)
+        if is_lazy and (followed := values.follow_lazily(eqn, operands)):
+            return followed
+        if is_lazy and eqn.primitive is shortcut_p:  # The function was accelerated already.
+            plain = jax.make_jaxpr(eqn.params["routes"].route(is_fast=False))
+            return self._run(plain(*(atom.aval for atom in eqn.invars)), operands)
+        if kind in control_flow.RULES and (is_lazy or _is_worth_entering(eqn, operands)):
+            return self._enter(eqn, operands)
+
+        if not is_reported:
+            self._note(_left_alone(eqn, f"no kernel computes a {kind}"), eqn)
+        if self.rows is not None:
+            with self._inside(eqn):
+                for inner in graph.equations_inside(eqn):
+                    self._note(_left_alone(inner, f"it is inside {kind}"), inner)
+        pairs = zip(operands, eqn.invars, strict=True)
+        arrays = [self._array(value, atom.aval, eqn) for value, atom in pairs]
+        return values.follow(eqn, operands, jax_compat.bind(eqn, arrays))
+
+    def _enter(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        if _is_inlined(eqn):
+            with self._inside(eqn):
+                return self._run(jax_compat.functions(eqn)[0], operands)
+        is_lazy = any(value.is_lazy for value in operands)
+        returned = graph.returned_operands(eqn) if is_lazy else {}
+        returned = {result: i for result, i in returned.items() if operands[i].is_lazy}
+
+        def run(function: Any, inputs: Sequence[Value], skipped: Any = returned) -> list[Any]:
+            with self._inside(eqn):
+                return self._results(function, inputs, skipped)
+
+        def array(i: int, is_used: bool = True) -> Array:
+            return self._array(operands[i], eqn.invars[i].aval, eqn, is_used)
+
+        rule = control_flow.RULES[jax_compat.kind(eqn)]
+        results = self._if_changed(
+            lambda: rule(control_flow.Inside(run, array, returned), eqn, operands),
+            lambda: jax_compat.bind(eqn, [value.array for value in operands]),
+            is_lazy,
+        )
+        return [operands[returned[i]] if i in returned else Value(y) for i, y in enumerate(results)]
+
+
+def _is_inlined(eqn: JaxprEqn) -> bool:
+    return jax_compat.kind(eqn) == "jit" and jax_compat.is_plain_jit(eqn)
+
+
+def _is_worth_entering(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
+    """Whether a pattern may match inside it, or a view may come out of it."""
+    inside = [jax_compat.kind(inner) for inner in graph.equations_inside(eqn)]
+    if _is_inlined(eqn) and inside and inside[-1] in values.FOLLOWED:
+        return True
+    kinds = set(inside)
+    return shortcut_p.name in kinds or any(
+        not kinds.isdisjoint(p.kinds) and (p.wants is None or any(map(p.wants, operands)))
+        for p in PATTERNS
+    )
