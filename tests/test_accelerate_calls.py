@@ -142,6 +142,7 @@ def test_a_callable_is_read_at_every_call(spelling):
     ("value", "change"),
     [
         ({1}, lambda v: v.add(2)),
+        ({}.get, lambda v: v.__self__.update(a=1)),
         (bytearray(b"a"), lambda v: v.append(1)),
         (collections.deque([1]), lambda v: v.append(2)),
         (collections.UserDict(a=1), lambda v: v.update(a=True)),
@@ -184,6 +185,23 @@ def test_new_shapes_are_traced_with_the_object_at_hand():
     fast(first, X)
     first.w = 3.0
     assert fast(Unhashable(2.0), X[:1]) == 2
+
+
+def test_a_function_that_changes_its_argument_does_so_at_every_call():
+    def toggle(o):
+        o.w = not o.w
+        return o.w
+
+    fast, switch = bfc.accelerate(toggle), Plain(False)
+    assert [fast(switch) for _ in range(4)] == [True, False] * 2
+
+
+def test_a_cached_property_is_no_change():
+    class Sized(Frozen):
+        double = functools.cached_property(lambda self: 2 * self.w)
+
+    fast, traces = counted(lambda o: o.double)
+    assert [fast(Sized(2)) for _ in range(2)] == [4, 4] and len(traces) == 1
 
 
 def test_a_closure_is_read_once():

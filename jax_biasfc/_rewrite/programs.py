@@ -1,6 +1,8 @@
 """Keeps the compiled programs of one function, and decides when one of them still holds."""
 
 import threading
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax
 from jax_biasfc._rewrite.arguments import Skeleton
 from jax_biasfc._rewrite.snapshot import Snapshot
 
-# Takes a skeleton and its arrays. The first of its results has the `skeleton` of the user's result.
+# Takes a skeleton and its arrays. It returns a box with the `skeleton` of the user's result first.
 Function = Callable[[Skeleton, list[Any]], Any]
 
 _MOST_PROGRAMS = 4096
@@ -35,23 +37,37 @@ class _Program:
 
     def __init__(self, function: Function, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        # For each trace, the objects in its result, which every call returns, as they first were.
-        results: list[tuple[list[Any], Any]] = []
+        # For each trace that JAX still has: its result's skeleton, and how its objects first were.
+        self._results = weakref.WeakKeyDictionary[Any, tuple[Skeleton, Any]]()
+        self._changes_arguments = False
+        this = weakref.proxy(self)  # With no cycle, a program's constants are freed as it goes.
 
         def accelerated(current: _Unkeyed, arrays: list[Any]) -> Any:
+            before = Snapshot(current.skeleton.untraced)
             output = function(current.skeleton, arrays)
-            returned = output[0].skeleton.untraced
-            # The nodes of a pytree are made anew for each call, but its other leaves are not.
-            if output[0].skeleton.has_objects:
-                results.append((returned, Snapshot(returned).key))
+            this._changes_arguments |= Snapshot(current.skeleton.untraced).contradicts(before)
+            this._keep(output[0])
             return output
 
-        self._results = results
-        self.run = jax.jit(accelerated, static_argnums=0, inline=True)
+        self._jitted = jax.jit(accelerated, static_argnums=0, inline=True)
+
+    def _keep(self, box: Any) -> None:
+        # JAX keeps the box in global caches. The user's objects would outlive the function there,
+        # along with any tracers that they came with.
+        result = vars(box).pop("skeleton")
+        # The nodes of a pytree are made anew for each call, but every call returns these leaves.
+        self._results[box] = result, Snapshot(result.untraced).key if result.has_objects else None
+
+    def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
+        box, *rest = self._jitted(_Unkeyed(skeleton), arrays)
+        return types.SimpleNamespace(skeleton=self._results[box][0]), *rest
 
     def is_intact(self) -> bool:
-        """False once someone has changed an object that the program returns."""
-        return all(Snapshot(returned).key == key for returned, key in self._results)
+        """False if running it would skip a change to an argument, or return a changed object."""
+        return not self._changes_arguments and all(
+            key is None or Snapshot(result.untraced).key == key
+            for result, key in list(self._results.values())
+        )
 
 
 class Programs:
@@ -73,7 +89,7 @@ class Programs:
                 with self._lock:
                     self._make_room(snapshot)
                     self._programs[key] = program
-        return program.run(_Unkeyed(skeleton), arrays)
+        return program(skeleton, arrays)
 
     def _make_room(self, new: Snapshot) -> None:
         """Drops the oldest programs, and those that hold arrays which their objects have lost."""

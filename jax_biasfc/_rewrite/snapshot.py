@@ -25,6 +25,7 @@ import numpy as np
 
 # No value of one of these types equals a value of another, so each can stand for itself.
 _PLAIN = frozenset({int, str, bytes, type(None)})
+_PLAIN_BESIDE_TYPE = _PLAIN | {bool}
 # Their hashable objects (shardings, types, paths, loggers) are compared as they define. Their
 # attributes are mostly caches, which fill while a function is traced.
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "jax_biasfc"}
@@ -81,6 +82,26 @@ class Snapshot:
     def tracers(self) -> list[Any]:
         return [array for array in self.arrays if isinstance(array, jax.core.Tracer)]
 
+    def contradicts(self, earlier: "Snapshot") -> bool:
+        """Whether the same objects have changed since, other than by gaining attributes.
+
+        That is how a `cached_property` fills, which makes no difference if it does not happen.
+        """
+        if self.key == earlier.key:
+            return False
+        for key in earlier._seen.keys() & self._seen.keys():
+            (_, _, items, attributes), (_, _, new_items, new) = earlier._seen[key], self._seen[key]
+            names = [name for name, value in attributes.items() if value is not _UNSET]
+            then = [*items, *(attributes[name] for name in names)]
+            now = [*new_items, *(new.get(name, _UNSET) for name in names)]
+            # Bytes are compared by value, since the digest of an array is made anew each time.
+            if len(then) != len(now) or not all(
+                a is b or (type(a) is type(b) is bytes and a == b)
+                for a, b in zip(then, now, strict=True)
+            ):
+                return True
+        return False
+
     def supersedes(self, older: "Snapshot") -> bool:
         """Whether `older` shows one of these same objects, holding an array that it has lost."""
         shared = [older._seen[key][1] for key in older._seen.keys() & self._seen.keys()]
@@ -105,11 +126,15 @@ class Snapshot:
             _restore_attributes(value, attributes)
 
     def _enter(self, items: Any) -> None:
-        if _PLAIN.issuperset(map(type, items)):
-            self._tokens.append(tuple(items))
+        kinds = tuple(map(type, items))
+        if _PLAIN_BESIDE_TYPE.issuperset(kinds):
+            self._tokens.append((tuple(items), kinds))
         else:
             self._tokens.append(len(items))
             self._pending += items
+
+    def _read_value(self, value: Any) -> None:
+        self._tokens.append(value)
 
     def _read_bits(self, value: Any) -> None:
         self._tokens.append(struct.pack("dd", value.real, value.imag))
@@ -238,6 +263,7 @@ _ITEMS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
     (type({}.keys()) | type({}.values()) | type({}.items()), list),
     (functools.partial, lambda f: [f.func, f.args, f.keywords]),
     (types.MethodType, lambda method: [method.__func__, method.__self__]),
+    (types.BuiltinMethodType, lambda f: [f.__self__, f.__module__, f.__qualname__]),
     (slice | range, lambda s: [s.start, s.stop, s.step]),
     (weakref.ref, lambda reference: [reference()]),
     (np.generic, lambda scalar: [scalar.dtype, scalar.tobytes()]),
@@ -287,6 +313,8 @@ def _is_from_a_library(kind: type) -> bool:
 def _reader(kind: type) -> Callable[[Snapshot, Any], None]:
     if kind is tuple:
         return Snapshot._enter
+    if kind is bool:
+        return Snapshot._read_value
     if kind in (float, complex):
         return Snapshot._read_bits
     if issubclass(kind, type | types.FunctionType | types.ModuleType | enum.Enum):
@@ -295,6 +323,11 @@ def _reader(kind: type) -> Callable[[Snapshot, Any], None]:
         return Snapshot._read_jax_array
     if (kind.__module__, kind.__name__) == ("flax.ids", "FlaxId"):
         return Snapshot._read_linen_id
+    if kind.__module__ == "flax.nnx.graphlib" and dataclasses.is_dataclass(kind):
+        # An NNX model's structure is thousands of these records, which are made for each call and
+        # never changed, so they are read as cheaply as tuples.
+        names = [field.name for field in dataclasses.fields(kind)]
+        return lambda snapshot, record: snapshot._enter([getattr(record, name) for name in names])
     if _is_from_a_library(kind) and not any(issubclass(kind, bases) for bases, _ in _ITEMS):
         return Snapshot._read_library_object
     return Snapshot._read_object
