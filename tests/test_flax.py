@@ -226,6 +226,47 @@ def test_sharding_annotations_move_to_the_packed_axes(shape, names, group_size, 
     assert isinstance(kernel.get_value(), bfc.QuantizedWeights) and kernel.shape == shape
 
 
+@pytest.mark.parametrize("scale_dtype", [jnp.float16, jnp.int8])
+def test_new_formats_are_restored_in_shards(scale_dtype):
+    def make():
+        split = {"out_sharding": ("a", "b")}
+        layer = nnx.Linear(256, 32, kernel_metadata=split, rngs=nnx.Rngs(0), **INIT)
+        return bfc.nnx.quantize(layer, bits=4, scale_dtype=scale_dtype)
+
+    with jax.set_mesh(mesh := meshes.square("auto")):
+        arrays = jax.tree.leaves(nnx.get_abstract_model(make, mesh)[1]["kernel"])
+    assert all(a.sharding.shard_shape(a.shape)[0] == a.shape[0] // 2 for a in arrays)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bits": 4, "table": "normal", "scale_dtype": jnp.float16, "embedding_bits": 6},
+        {"bits": 5, "group_size": 16, "offset": True, "embedding_bits": 5},
+    ],
+)
+def test_the_new_format_options(options):
+    model, given = Model(), {k: v for k, v in options.items() if k != "embedding_bits"}
+    small = bfc.nnx.quantize(model, exclude="attention", **options)
+    assert small.embed.embedding.get_value().bits == options["embedding_bits"]
+    assert_close(small.layers[0].kernel.get_value(), bfc.quantize(normal(32, 32), **given))
+    model.embed.embedding[...] = small.embed.embedding.get_value().dequantize()
+    for layer, rounded in zip(model.layers, small.layers, strict=True):
+        layer.kernel[...] = rounded.kernel.get_value().dequantize()
+    assert_close(jax.jit(call)(small, IDS), jax.jit(call)(model, IDS))
+
+
+def test_a_stack_is_quantized_in_little_memory():
+    def make(kernel):
+        layer = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0), **INIT)
+        layer.kernel = nnx.Param(kernel)
+        return bfc.nnx.quantize(layer, bits=4).kernel.get_value()
+
+    stack = jax.ShapeDtypeStruct((12, 512, 1024), BF16)
+    memory = jax.jit(make).lower(stack).compile().memory_analysis()
+    assert memory.temp_size_in_bytes <= memory.argument_size_in_bytes / 4
+
+
 def test_tied_weights_stay_one_array():
     model = Model()
     model.layers[1].kernel = model.layers[0].kernel

@@ -83,7 +83,9 @@ def holding(q: QuantizedWeights, original: nnx.Variable) -> Quantized:
     stack, rest = len(q._stack_shape), (None,) * (q.ndim - len(names))
     names, sharding = (*names, *rest), NamedSharding(mesh, PartitionSpec(*(spec + rest)[stack:]))
     name_of = dict(zip(mesh_types.axes_in(sharding), names[stack:], strict=True)) | {(): None}
-    n, k, _ = q._layout.packed_axes(sharding, zero_point=False).scale
+    # One annotation serves all the packed arrays, so each must allow the cuts that it names.
+    parts = [axes for axes in q._layout.packed_axes(sharding, zero_point=True) if axes is not None]
+    n, k, _ = (axes[0] if len(set(axes)) == 1 else () for axes in zip(*parts, strict=True))
     kept = {key: metadata[key] for key in ("mesh", "sharding_rules") if key in metadata}
     holder.set_metadata(out_sharding=(*names[:stack], name_of[n], name_of[k]), **kept)
     return holder
