@@ -170,7 +170,7 @@ def test_the_next_forms_of_control_flow_are_followed(flag):
         doubled.defjvp(lambda p, t: (p[0] @ p[1], 2 * t[0] @ p[1]))
         flipped.defvjp(lambda x, w: (x @ w, w), lambda w, g: (-g @ w.T, jnp.ones_like(w)))
         block = jax.checkpoint(lambda h, w, b: flipped(doubled(layer(h, w, b), w), w))
-        return scanned(x, ws, bs, block)[0].sum()
+        return sum(result.sum() for result in scanned(x, ws, bs, block))
 
     # JAX itself cannot yet differentiate the new scan in reverse.
     under = (lambda f: f) if flag == "jax_scan3" else lambda f: jax.value_and_grad(f, (0, 1))
