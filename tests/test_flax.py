@@ -256,14 +256,17 @@ def test_the_new_format_options(options):
     assert_close(jax.jit(call)(small, IDS), jax.jit(call)(model, IDS))
 
 
-def test_a_stack_is_quantized_in_little_memory():
+@pytest.mark.parametrize("shape", [(12, 512, 1024), (256, 64, 128)])
+def test_a_stack_is_quantized_in_little_memory(shape):
     def make(kernel):
         layer = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0), **INIT)
         layer.kernel = nnx.Param(kernel)
         return bfc.nnx.quantize(layer, bits=4).kernel.get_value()
 
-    stack = jax.ShapeDtypeStruct((12, 512, 1024), BF16)
-    memory = jax.jit(make).lower(stack).compile().memory_analysis()
+    stack = normal(*shape, dtype=BF16)
+    compiled = jax.jit(make).lower(stack).compile()
+    assert_close(jax.tree.map(lambda a: a[7], compiled(stack)), bfc.quantize(stack[7], bits=4))
+    memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes <= memory.argument_size_in_bytes / 4
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import fnmatch
 import functools
+import math
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_biasfc._base import checks
+from jax_biasfc._base import checks, mesh_types
 from jax_biasfc._formats.quantize import quantize
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._frameworks import patches
@@ -20,6 +21,8 @@ _OPTIONS = (
     *("bits", "group_size", "zero_point", "quantize_activations"),
     *("scale_dtype", "offset", "table"),
 )
+_SMALL_MATRIX, _LARGE_STACK = 1 << 15, 1 << 20  # weights
+_STEPS = 64  # through such a stack, each of which needs 4 times its share of it in temporaries
 _MOST_NAMED = 3  # weights for each reason, in a message
 
 
@@ -136,13 +139,34 @@ def _select(op: str, uses: Sequence[Use], exclude: Any) -> tuple[list[Use], list
     return chosen, left
 
 
+def _is_of_many_small(stack: Any, rank: int) -> bool:
+    """Whether a stack is large, its matrices small, and a loop over them would gather nothing."""
+    is_small = math.prod(stack.shape[-rank:]) <= _SMALL_MATRIX
+    return is_small and stack.size >= _LARGE_STACK and mesh_types.mesh_of(stack).size <= 1
+
+
 def _quantized(use: Use, options: dict[str, Any]) -> QuantizedWeights:
     assert use.matrix is not None
     rank, split, transposed = use.matrix
     fun: Any = functools.partial(quantize, w_num_col_dims=split, transpose_w=transposed, **options)
     for _ in range(use.weights.ndim - rank):
         fun = jax.vmap(fun)
-    return fun(use.weights)
+    w = use.weights
+    if w.ndim == rank or not _is_of_many_small(w, rank):
+        return fun(w)
+    # `quantize` cuts a matrix into tiles to save memory, but these are too small to cut.
+    steps = next(n for n in range(min(w.shape[0], _STEPS), w.shape[0] + 1) if w.shape[0] % n == 0)
+
+    def in_steps(w: Any) -> QuantizedWeights:
+        def step(places: Any) -> QuantizedWeights:
+            # Without the barrier, XLA on the CPU widens a whole bfloat16 stack ahead of the loop.
+            stack, places = jax.lax.optimization_barrier((w, places))
+            return fun(stack[places])
+
+        parts = jax.lax.map(step, jnp.arange(w.shape[0], dtype=jnp.int32).reshape(steps, -1))
+        return jax.tree.map(lambda a: a.reshape(w.shape[0], *a.shape[2:]), parts)
+
+    return jax.jit(in_steps)(w)
 
 
 def quantize_all(

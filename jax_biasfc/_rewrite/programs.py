@@ -40,7 +40,7 @@ class _Program:
         # For each trace that JAX still has: its result's skeleton, and how its objects first were.
         self._results = weakref.WeakKeyDictionary[Any, tuple[Skeleton, Any]]()
         self._changes_arguments = False
-        this = weakref.proxy(self)  # With no cycle, a program's constants are freed as it goes.
+        this: Any = weakref.proxy(self)  # With no cycle, its constants are freed as it goes.
 
         def accelerated(current: _Unkeyed, arrays: list[Any]) -> Any:
             before = Snapshot(current.skeleton.untraced)

@@ -23,6 +23,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_biasfc._formats.layout import Layout
+
 # No value of one of these types equals a value of another, so each can stand for itself.
 _PLAIN = frozenset({int, str, bytes, type(None)})
 _PLAIN_BESIDE_TYPE = _PLAIN | {bool}
@@ -313,7 +315,7 @@ def _is_from_a_library(kind: type) -> bool:
 def _reader(kind: type) -> Callable[[Snapshot, Any], None]:
     if kind is tuple:
         return Snapshot._enter
-    if kind is bool:
+    if kind in (bool, Layout):  # A model has hundreds of layouts, which hold only checked values.
         return Snapshot._read_value
     if kind in (float, complex):
         return Snapshot._read_bits
