@@ -130,6 +130,18 @@ def test_ties(tmp_path):
 
 
 @pytest.mark.cpu
+def test_a_tensor_that_two_leaves_share_is_held_once(tmp_path):
+    q = bfc.load(STORED)["old"]
+    bfc.save(tmp_path / "a", [q, q._packed.codes])
+    q, codes = bfc.load(tmp_path / "a").values()
+    assert q._packed.codes.unsafe_buffer_pointer() == codes.unsafe_buffer_pointer()
+    # Donating one must not write over the other.
+    before = np.array(codes)
+    jax.jit(jnp.invert, donate_argnums=0)(codes).block_until_ready()
+    np.testing.assert_array_equal(q._packed.codes, before)
+
+
+@pytest.mark.cpu
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_shardings_are_kept(axis_type):
     mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(axis_type,) * 2)

@@ -23,6 +23,7 @@ Wanted = Callable[[str], bool]  # A reader neither checks nor reads the names th
 # Weights that a thread converts at a time. Fewer would have threads queue for Python's lock, and
 # more would leave the cache.
 _CHUNK = 2**21
+_BYTES_FOR_A_WEIGHT = 4  # that a thread holds while it converts
 _SLICE = 2**23  # bytes of a plain array that a thread reads at a time
 
 
@@ -30,6 +31,12 @@ _SLICE = 2**23  # bytes of a plain array that a thread reads at a time
 class Workers:
     pool: Executor | None
     spare_bytes: int  # what a reader may hold beside its result
+
+    def spans(self, start: int, stop: int, k: int) -> Iterator[tuple[int, int]]:
+        """Cuts a range of outputs into pieces for one thread each."""
+        weights = min(_CHUNK, self.spare_bytes // _BYTES_FOR_A_WEIGHT)
+        step = max(weights // k // PANEL, 1) * PANEL
+        return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
     def run(self, tasks: Iterable[Callable[[], Any]]) -> None:
         tasks = list(tasks)
@@ -72,12 +79,6 @@ class Run:
     matrix: int
     first: int
     decode: Callable[[], Parts]
-
-
-def spans(start: int, stop: int, k: int) -> Iterator[tuple[int, int]]:
-    """Cuts a range of outputs into pieces for one thread each."""
-    step = max(_CHUNK // k // PANEL, 1) * PANEL
-    return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
 
 def converted(

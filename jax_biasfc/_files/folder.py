@@ -29,7 +29,7 @@ def config(folder: Path) -> dict[str, Any]:
 def _quantization(folder: Path) -> tuple[Any, dict[str, Any]]:
     """The module that reads this folder's quantized layers, if any, and its options."""
     path, options, name = folder / "config.json", None, None
-    whole = read_json(path) if os.path.lexists(path) else {}
+    whole = read_json(path) if path.exists() else {}
     for section in (whole, whole.get("text_config")):
         if isinstance(section, dict) and not options:
             options = section.get("quantization_config") or section.get("compression_config")

@@ -102,8 +102,8 @@ def _with_six_bit_scales(b: Blocks, codes: Host) -> Parts:
     scales, minima, nibbles = b.read(4, 12).reshape(3, 4, *codes.shape[1:3])
     return Parts(
         codes,
-        np.concatenate([scales & 63, nibbles & 15 | scales >> 6 << 4]),
-        offset=np.concatenate([minima & 63, nibbles >> 4 | minima >> 6 << 4]),
+        np.concatenate([scales & 63, nibbles & 15 | scales >> 2 & 48]),
+        offset=np.concatenate([minima & 63, nibbles >> 4 | minima >> 2 & 48]),
         block_scale=b.half(0),
         block_offset=-b.half(2),  # GGUF subtracts what we add.
     )

@@ -73,11 +73,11 @@ def _entry(file: File, info: TensorInfo) -> Entry:
     def rows(start: int, stop: int) -> Parts:
         return decode(Blocks(data.rows(start, stop).reshape(stop - start, -1, size)))
 
-    def batches(_: Workers) -> Iterator[list[Run]]:
+    def batches(workers: Workers) -> Iterator[list[Run]]:
         yield [
             Run(matrix, start, functools.partial(rows, matrix * n + start, matrix * n + stop))
             for matrix in range(extent[0] // n)
-            for start, stop in entries.spans(0, n, k)
+            for start, stop in workers.spans(0, n, k)
         ]
 
     return entries.converted(form, shape, data.nbytes, batches)

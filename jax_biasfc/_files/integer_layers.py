@@ -66,14 +66,15 @@ def unpack(words: Host, bits: int, count: int) -> Host:
         byte, shift = divmod(index * bits, 8)
         field = octets[:, byte] >> shift
         if shift + bits > 8:
-            field |= octets[:, byte + 1] << 8 - shift
+            field |= octets[:, byte + 1] * 2 ** (8 - shift)
         np.bitwise_and(field, 2**bits - 1, out=fields[:, index])
     return fields.reshape(-1, width)[:count]
 
 
 def _group_size(scale: Tensor, groups: int, k: int, stated: Sequence[Any]) -> int:
     """Layers may differ from what the configuration states, but only it tells of a short group."""
-    fitting = [s for s in stated if type(s) is int and s > 0 and group_count(k, s) == groups]
+    sizes = [int(s) for s in stated if isinstance(s, int | float) and s >= 1 and s % 1 == 0]
+    fitting = [size for size in sizes if group_count(k, size) == groups]
     if not k % groups and (groups == 1 or k // groups in fitting or not fitting):
         return k // groups
     if len(set(fitting)) != 1:
@@ -115,7 +116,7 @@ class Matrix:
         if self.groups > 1 and size % HALF_BLOCK:
             raise self.scale.error(f"has groups of {size}, and not of a multiple of {HALF_BLOCK}")
         stored_size = None if self.groups == 1 else HALF_BLOCK if size % BLOCK else size
-        order = self.group_of_input and _order(self.group_of_input, size)
+        order = _order(self.group_of_input, size) if self.group_of_input else None
         # Symmetric layers store the middle code as every zero point. Kernels are faster without.
         zero_points = self.zero_points
         if zero_points and (zero_points() == middle).all():
@@ -147,7 +148,7 @@ class Matrix:
 
             def runs(band: int, end: int) -> Iterator[Run]:
                 columns = self.band(band, end)
-                for start, stop in entries.spans(band, end, k):
+                for start, stop in workers.spans(band, end, k):
                     yield Run(0, start, functools.partial(decode, columns, band, start, stop))
 
             width = round_up(max(n * workers.spare_bytes // self.codes.nbytes, 1), PANEL)

@@ -21,7 +21,7 @@ from jax_biasfc._files.entries import Entry, Wanted, Workers
 from jax_biasfc._files.source import BadFile, File, open_file
 from jax_biasfc._formats.weights import QuantizedWeights
 
-# Each thread holds about 12 MB while it converts, which must stay small beside the result.
+# Each thread holds about 8 MB while it converts, which must stay small beside the result.
 _BYTES_FOR_A_THREAD = 2**27
 _MOST_THREADS = 8
 _MOST_NAMED = 20  # in an error, of each kind
@@ -109,7 +109,7 @@ def _is_same(a: Any, b: Any) -> bool:
     def bits(leaf: Any) -> Any:
         return jax.random.key_data(leaf) if saved.is_key(leaf) else leaf
 
-    if a is b or jax.tree.structure(a) != jax.tree.structure(b):
+    if a is b or not placement.is_alike(a, b):
         return a is b
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     return all(x.dtype == y.dtype and np.array_equal(bits(x), bits(y)) for x, y in pairs)
@@ -211,12 +211,14 @@ def _read(
         ThreadPoolExecutor(threads) if threads > 1 else contextlib.nullcontext() as pool,
         _progress(total) as advance,
     ):
-        workers = Workers(pool, spare_bytes=max(total // 16, 2**22))
+        workers = Workers(pool, spare_bytes=max(total // 16, 2**20))
         for name, entry in found.items():
             stored, source = entry.abstract, (entry.read, places[name])
             if isinstance(stored, QuantizedWeights) and quantize_activations is not None:
-                changed = {"quantize_activations": quantize_activations}
-                stored = stored._with(dataclasses.replace(stored._whole, **changed))
+                layout = dataclasses.replace(
+                    stored._whole, quantize_activations=quantize_activations
+                )
+                stored = stored._with(layout)
             if source not in arrays:
                 pairs = zip(entry.read(workers), places[name], strict=True)
                 arrays[source] = [placement.put(name, *pair, like.get(name)) for pair in pairs]
@@ -224,7 +226,7 @@ def _read(
                     pairs
                 )  # Where the arrays were copied, the host's must go before the next are read.
                 advance(entry.nbytes)
-            structure = jax.tree.structure(stored)
+            structure: Any = jax.tree.structure(stored)
             if (source, structure) not in built:
                 built[source, structure] = entry.finish(structure.unflatten(arrays[source]))
             values[name] = built[source, structure]

@@ -1,5 +1,6 @@
 """Puts what was read on the devices where its counterpart in `like` lies."""
 
+import operator
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jax_biasfc._base import mesh_types
 from jax_biasfc._files.source import Host
+from jax_biasfc._formats.parts import Parts
 from jax_biasfc._formats.weights import QuantizedWeights
 
 
@@ -27,11 +29,16 @@ def _sharding_of(like: Any) -> Sharding | None:
     return sharding
 
 
+def is_alike(a: Any, b: Any) -> bool:
+    """Whether both are arrays, or both are quantized with one layout."""
+    return bool(operator.eq(jax.tree.structure(a), jax.tree.structure(b)))
+
+
 def shardings(stored: Any, like: Any) -> tuple[Sharding | None, ...]:
     """One for each leaf of `stored`, which is abstract. `None` leaves the choice to JAX."""
     count = len(jax.tree.leaves(stored))
     if isinstance(like, QuantizedWeights):
-        if jax.tree.structure(like) == jax.tree.structure(stored):
+        if is_alike(like, stored):
             return tuple(map(_sharding_of, jax.tree.leaves(like)))
         sharding = _sharding_of(like._packed.codes)
         if isinstance(sharding, NamedSharding):
@@ -46,7 +53,7 @@ def shardings(stored: Any, like: Any) -> tuple[Sharding | None, ...]:
     rank, axes = len(stored._stack_shape), _padded(sharding, stored.ndim)
     matrix = mesh_types.named(sharding.mesh, axes[rank:])
     parts = stored._layout.packed_axes(matrix, stored._packed.zero_point is not None)
-    named = parts._make(p and mesh_types.named(sharding.mesh, axes[:rank] + p) for p in parts)
+    named = Parts(*(p and mesh_types.named(sharding.mesh, axes[:rank] + p) for p in parts))
     return tuple(jax.tree.leaves(QuantizedWeights(named, stored._layout)))
 
 
@@ -61,11 +68,11 @@ def put(name: str, array: Host, sharding: Sharding | None, like: Any) -> Any:
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)
     if narrow != array.dtype:
         # Outside its 64-bit mode JAX would round these, so only a narrow `like` gets a JAX array.
-        if getattr(like, "dtype", array.dtype).itemsize > narrow.itemsize:
+        if like is None or like.dtype.itemsize > narrow.itemsize:
             return array
         wide, array = array, array.astype(narrow)
         if narrow.kind in "iu" and (wide != array).any():
             raise ValueError(f"load: {name!r} holds {wide.dtype} values that {narrow} cannot hold")
     if sharding is None:
         return jax.device_put(array)
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[(*index, ...)])
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

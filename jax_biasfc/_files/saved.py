@@ -1,5 +1,6 @@
 """Writes and reads our own files. They are a stored format: see docs/files.md."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -126,11 +127,19 @@ def write(path: Path, leaves: Mapping[str, Any]) -> None:
         raise OSError(f"save: cannot write {str(path)!r}: {error}") from None
 
 
-@dataclasses.dataclass
 class _Reader:
-    file: File
-    tensors: dict[str, Tensor]
-    readers: dict[tuple[Tensor, ...], Callable[[Workers], list[Host]]]
+    def __init__(self, file: File, tensors: dict[str, Tensor]) -> None:
+        self.file, self.tensors = file, tensors
+        self.readers: dict[tuple[Tensor, ...], Callable[[Workers], list[Host]]] = {}
+        # Leaves may share only some of their tensors. Those are kept, so that they are read once.
+        self.users: collections.Counter[Tensor] = collections.Counter()
+        self.held: dict[Tensor, Host] = {}
+
+    def array(self, tensor: Tensor, workers: Workers) -> Host:
+        array = self.held[tensor] if tensor in self.held else entries.read_whole(tensor, workers)
+        if self.users[tensor] > 1:
+            self.held[tensor] = array
+        return array
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -143,8 +152,10 @@ class _Reader:
                 places = np.sort(order.read().view(np.int32)[..., 0])
                 if (places != np.arange(places.shape[-1])).any():
                     raise order.error("is no permutation")
-            return [entries.read_whole(tensor, workers) for tensor in tensors]
+            return [self.array(tensor, workers) for tensor in tensors]
 
+        if tuple(tensors) not in self.readers:
+            self.users.update(tensors)
         nbytes = sum(tensor.nbytes for tensor in tensors)
         return Entry(abstract, nbytes, self.readers.setdefault(tuple(tensors), read))
 
@@ -186,7 +197,7 @@ def read(file: File, contents: Contents, wanted: Wanted) -> dict[str, Entry]:
         )
     if not isinstance(leaves := description.get("leaves"), dict):
         raise file.error("its description lists no leaves")
-    reader, found = _Reader(file, contents.tensors, {}), {}
+    reader, found = _Reader(file, contents.tensors), {}
     for name in filter(wanted, leaves):
         try:
             found[name] = reader.leaf(name, leaves[name])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_biasfc._formats.format import Format
-from jax_biasfc._formats.packings.packing import BLOCK, STEP, STEPS
+from jax_biasfc._formats.packings.packing import BLOCK, STEP, STEPS, Packing
 from jax_biasfc._formats.parts import PANEL, SCALING, Parts, pad_to, round_up
 
 
@@ -33,6 +33,24 @@ def _store(panels: Any, values: Any) -> None:
     panels.view(row).reshape(len(panels), runs, places)[...] = source.transpose(2, 1, 0)
 
 
+def _words(packing: Packing, steps: Any) -> Any:
+    """`packing.pack` for `[blocks, STEPS, any size]`, in place, which is faster."""
+    stored = steps.view(np.uint8) + packing.bias if packing.bias else steps.view(np.uint8)
+    words = np.zeros((len(steps), packing.bits, steps.shape[2]), np.uint8)
+    field = np.empty((len(steps), steps.shape[2]), np.uint8)
+    for step, fields in enumerate(packing.steps):
+        low = 0
+        for word, shift, width in fields:
+            if shift >= low:  # NumPy multiplies bytes much faster than it shifts them left.
+                np.multiply(stored[:, step], 2 ** (shift - low), out=field)
+            else:
+                np.right_shift(stored[:, step], low - shift, out=field)
+            field &= (2**width - 1) << shift
+            words[:, word] |= field
+            low += width
+    return words
+
+
 def pack_into(matrix: Parts, form: Format, first: int, given: Parts) -> None:
     """Fills the outputs of `matrix` from `first` on, which is a multiple of `PANEL`.
 
@@ -43,8 +61,8 @@ def pack_into(matrix: Parts, form: Format, first: int, given: Parts) -> None:
     steps, _, outputs, _ = given.codes.shape
     panels = slice(first // PANEL, round_up(first + outputs, PANEL) // PANEL)
     codes = pad_to(given.codes, 2, round_up(outputs, PANEL))
-    words = form.packing.pack(codes.reshape(steps // STEPS, STEPS, -1))
-    _store(matrix.codes[panels], np.stack(words, 1).reshape(-1, *codes.shape[1:]))
+    words = _words(form.packing, codes.reshape(steps // STEPS, STEPS, -1))
+    _store(matrix.codes[panels], words.reshape(-1, *codes.shape[1:]))
     for name in SCALING:
         if (values := getattr(given, name)) is not None:
             _store(getattr(matrix, name)[panels], values)

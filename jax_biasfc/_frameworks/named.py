@@ -81,7 +81,7 @@ def of_tree(op: str, tree: Any, *, is_module: bool = False) -> Named:
     )
     names = [jax.tree_util.keystr(keys, simple=True, separator=".") for keys, _ in found]
     parts = [(name, part(name, node)) for name, (_, node) in zip(names, found, strict=True)]
-    return joined(op, parts, structure.unflatten)
+    return joined(op, parts, lambda leaves: jax.tree.unflatten(structure, leaves))
 
 
 def unreadable(op: str, uses: Iterable[Use]) -> dict[int, Any]:
