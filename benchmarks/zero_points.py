@@ -6,6 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,9 +26,12 @@ def layer(rows: int, matrices: list[Array], case: int, transpose_w: bool) -> Cal
     """A call with an 8-bit result, which takes the next of `matrices` each time."""
     x_type, w_type, has_w_zero_point = CASES[case]
     size = len(matrices[0])
-    points = {"x_zero_point": np.uint8(3), "out_zero_point": np.uint8(100)} if case else {}
-    options = {"w_zero_point": codes(w_type, size)} if has_w_zero_point else {}
-    fc = functools.partial(bfc.fc_int8, scale=1e-4, transpose_w=transpose_w, **points, **options)
+    options: dict[str, Any] = {"scale": 1e-4, "transpose_w": transpose_w}
+    if case:
+        options |= {"x_zero_point": np.uint8(3), "out_zero_point": np.uint8(100)}
+    if has_w_zero_point:
+        options["w_zero_point"] = codes(w_type, size)
+    fc = functools.partial(bfc.fc_int8, **options)
     fun, x, turns = jax.jit(fc), codes(x_type, rows, size), itertools.cycle(matrices)
     return lambda: fun(x, next(turns)).block_until_ready()
 

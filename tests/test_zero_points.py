@@ -45,7 +45,7 @@ def check(ops, fun, args, expected):
 
 @pytest.mark.parametrize("transpose_w", [False, True])
 def test_every_kernel_with_every_pair_of_types(rng, transpose_w):
-    # The kernel adds a row of ones, which moves each limit on the rows by one.
+    # The kernel adds a row of ones, so these lie on either side of its limits on the rows.
     shapes = [(m, 260, 131) for m in (1, 5, 6, 8, 16, 24, 64)]
     shapes += [(200, 70, 19), (2, 40, 4200), (2, 16451, 9), (3, 0, 5)]
     cases = [

@@ -219,7 +219,10 @@ struct WithZeroPoints {
 
   // Its steps differ by `rows` only if the product is one block, so `p.rows` finds the same ones.
   static ProductKernel Dense(Product p, int64_t rows) {
-    p.rows += kOnes, rows += kOnes;
+    // Only the dot kernel has a hard limit on its rows. The others' limits mark where the next
+    // kernel is about as fast, and the row of ones should not tip a round number over those.
+    if (p.rows <= kIntTiles.dot.rows) p.rows += kOnes;
+    rows += kOnes;
     if (SwapsSides(p, kOnes)) {
       constexpr Type kX = kCanSwapSides ? Type::kU8 : Type::kI8;
       return DenseKernel<ByteKind<kX, Type::kI8>, int8_t, Finish<true>>(p, rows);
