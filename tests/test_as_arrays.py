@@ -170,6 +170,18 @@ def test_without_the_option_the_error_names_it(use):
         bfc.accelerate(use)(normal(2, 32), bfc.quantize(normal(32, 20)))
 
 
+def test_explain_does_not_count_weights_that_are_copied_first():
+    def model(w, x):
+        gathered = jnp.einsum("td,tdn->tn", x, w[x[:, 0].astype(int)])
+        return x @ w[0], x @ (2 * w[1]), gathered
+
+    rows = bfc.explain(model, *shapes(w=(4, 256, 256), x=(2, 256)).values())
+    assert [(row.native, row.copied) for row in rows] == [(True, True), (True, False), (True, True)]
+    assert str(rows).endswith(
+        "1 of 3 products run natively. Weight bytes that kernels read in place: 25%"
+    )
+
+
 def shapes(**sizes):
     return {name: jax.ShapeDtypeStruct(shape, F32) for name, shape in sizes.items()}
 

@@ -80,7 +80,12 @@ def on_auto_axes(op: Op, run: Run, devices: Sequence[Any], *values: Array) -> li
 
     def on_device(chosen: Partition, *shards: Array) -> list[Array]:
         # XLA calls back on a thread of its own, which is outside the caller's `with` blocks.
-        with jax.enable_x64(x64), jax.default_matmul_precision(precision):
+        # Newer versions call back under the caller's mesh, where no shard belongs.
+        with (
+            jax.enable_x64(x64),
+            jax.default_matmul_precision(precision),
+            jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
+        ):
             return chosen.on_device(run, *shards)
 
     def partition(_: Any, arguments: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """`quantize_params`."""
 
+import dataclasses
 import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_biasfc._base import checks
-from jax_biasfc._formats.quantize import quantize, rounded_format
+from jax_biasfc._formats.layout import Layout
+from jax_biasfc._formats.quantize import _round, rounded_format
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._quantizer.uses import Uses, find_uses, is_weights, leaves_by_path
 
@@ -93,33 +95,29 @@ def excluded_paths(op: str, exclude: Any, paths: Sequence[str]) -> set[str]:
     return found
 
 
-def stored_order(uses: Uses) -> tuple[int, list[int]]:
-    """How many leading axes become a stack of matrices, and the order to quantize the others in.
+def layout_for(uses: Uses, dtype: Any, options: Mapping[str, Any]) -> Layout:
+    """The layout of each of a leaf's matrices. The axes ahead of its shape become a stack.
 
     Other stack axes become part of N. They go ahead of the rest of it, so that each of their
     entries is one run of outputs, which a kernel can read as a matrix of its own.
     """
-    depth = next(a for a in range(len(uses.shape)) if a not in uses.stack and uses.shape[a] > 1)
-    depth = max((axis + 1 for axis in uses.stack if axis < depth), default=0)
-    others = list(range(depth, len(uses.shape)))
-    outputs = [axis for axis in others if axis not in uses.summed]
-    wanted = iter(sorted(outputs, key=lambda axis: axis not in uses.stack))
-    return depth, [axis if axis in uses.summed else next(wanted) for axis in others]
+    op, shape, options = "quantize_params", uses.shape, dict(options)
+    first = next(axis for axis, size in enumerate(shape) if axis not in uses.stack and size > 1)
+    depth = max((axis + 1 for axis in uses.stack if axis < first), default=0)
+    rounds_x = options.pop("quantize_activations")
+    form, k_axes = rounded_format(op, version=2, **options), [axis - depth for axis in uses.summed]
+    layout = Layout.of(op, form, shape[depth:], dtype, tuple(k_axes), rounds_x)
+    n_axes = sorted(layout.n_axes, key=lambda axis: axis + depth not in uses.stack)
+    return dataclasses.replace(layout, n_axes=tuple(n_axes))
 
 
 def quantize_leaf(leaf: Any, uses: Uses, options: Mapping[str, Any]) -> QuantizedWeights:
     """`leaf`, rounded to the nearest codes in the layout that its uses need."""
-    depth, order = stored_order(uses)
-    permutation = [axis - depth for axis in order]
-    k_axes = [order.index(axis) for axis in uses.summed]
-
-    def matrix(w: Any) -> QuantizedWeights:
-        w = w if permutation == sorted(permutation) else w.transpose(permutation)
-        q = quantize(w, k_axes=k_axes, **options)
-        return q._transposed([permutation.index(axis) for axis in range(len(order))])
-
-    stacked: Any = functools.reduce(lambda fun, _: jax.vmap(fun), range(depth), matrix)
+    layout = layout_for(uses, jax.dtypes.canonicalize_dtype(leaf.dtype), options)
+    rounded: Any = functools.partial(_round, layout=layout, zero_point=layout.format.zero_point)
+    for _ in range(leaf.ndim - len(layout.shape)):
+        rounded = jax.vmap(rounded)
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax.eval_shape(stacked, leaf)
+        return QuantizedWeights(jax.eval_shape(rounded, leaf), layout)
     # Without waiting, NumPy leaves would all be on their way to the device at once.
-    return jax.block_until_ready(stacked(leaf))
+    return QuantizedWeights(jax.block_until_ready(rounded(leaf)), layout)

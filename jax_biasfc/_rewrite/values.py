@@ -173,8 +173,10 @@ def follow(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -
 def _origin(eqn: JaxprEqn, operands: Sequence[Value], result: Array) -> Literal["copy"] | None:
     """Whether a result is weights that were computed anew, such as `2 * w`."""
     name, aval = jax_compat.kind(eqn), jax.typeof(result)
-    if name in ("gather", "dot_general", *jax_compat.UPDATES) or not _is_matrix(aval):
+    if name in ("dot_general", *jax_compat.UPDATES) or not _is_matrix(aval):
         return None
+    if name == "gather":  # Rows of a table are activations. Matrices of a stack are weights.
+        return "copy" if operands[0].origin and avals_of(eqn)[0].ndim > 2 else None
     # Activations meet given arrays too, such as a mask or a residual, and are no copy of them.
     large = [
         value.origin
