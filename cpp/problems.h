@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "formats/packings.h"
+
 namespace bfc {
 
 enum class Type { kF32, kF64, kBF16, kF16, kI8, kI32, kU8 };
@@ -14,10 +16,6 @@ enum class Type { kF32, kF64, kBF16, kF16, kI8, kI32, kU8 };
 // Exported programs hold these codes.
 enum class Activation : int32_t { kNone, kRelu, kRelu6, kGelu, kSilu };
 enum class Rounding : int32_t { kHalfEven, kTowardZero, kHalfAway };
-
-// The packed layout of quantized weights; see docs/formats.md.
-constexpr int kPanel = 16;  // columns stored side by side
-constexpr int kBlock = 32;  // K is padded to a multiple of this, and every group is one
 
 struct Input {
   const void* data = nullptr;  // null for an optional operand that is absent
@@ -64,17 +62,42 @@ struct ZeroPointProduct : Int8Product {
   const int32_t* out_zero_point = nullptr;  // [columns]; clamped to the result's range, and added
 };
 
-// w holds codes, int32 [stack, panels, words, kPanel], of a matrix with N outputs and K inputs.
+// A power of two is a byte e that stands for 2^(e - 127), except that 0 is zero and 255 is NaN.
+enum class ScaleType { kF32, kF16, kBF16, kPowerOfTwo, kI8 };
+
+struct Scales {
+  const void* data = nullptr;
+  ScaleType type = ScaleType::kF32;
+};
+
+// A number for each output and group: the product of an entry of each array that is present.
+struct PerGroup {
+  Scales values;  // [stack, panels, scale_groups, kPanel]
+  Scales block;   // [stack, panels, supergroups, kPanel]; present if the values are int8
+};
+
+// w holds codes, as 32-bit words [stack, panels, words, kPanel], of a matrix with N outputs and K
+// inputs. A weight is (value(code) + value_bias - zero_point) * scale + offset, times 2^exponent.
 // Forward, depth is K and columns is N, and transpose_w is set. For the gradient of x, depth is N
 // and columns is K. x, bias and out are float32, bfloat16 or float16.
+//
+// Format version 1 has kBytePacking or kNibblePacking, groups of whole blocks, float32 scales and
+// perhaps zero points.
 struct QuantizedProduct : Product {
-  int bits = 8;
-  int64_t panels = 0, words = 0, scale_groups = 0;
-  int64_t group_size = kBlock;         // at least the padded K if there is one group
-  const float* scale = nullptr;        // [stack, panels, scale_groups, kPanel]
-  const int8_t* zero_point = nullptr;  // shaped like scale, or null
-  bool quantize_x = false;             // round x to int8 in blocks first; forward only
+  int packing = kBytePacking, bits = 8;
+  int8_t table[16] = {};
+  int64_t panels = 0, words = 0, scale_groups = 0, supergroups = 0;
+  int64_t group_size = kBlock;  // at least the padded K if there is one group
+  PerGroup scale, offset;
+  const int8_t* zero_point = nullptr;  // shaped like the scales; never with an offset or a table
+  float value_bias = 0;                // only with an offset
+  const uint8_t* exponent = nullptr;   // kPanel powers of two for each panel
+  int64_t exponent_stride = 0;
+  bool quantize_x = false;  // round x to int8 in blocks first; forward only
 };
+
+// One in any format of version 2, which not every back end has kernels for.
+struct QuantizedProductV2 : QuantizedProduct {};
 
 // The full-sized arrays of a channelwise op are [groups, outer, channels, inner], and the
 // per-channel ones are [groups, channels] in the wide type: float64 if x or g is, else float32.

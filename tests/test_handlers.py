@@ -73,6 +73,30 @@ GOOD = {
             "activation": NONE,
         },
     ),
+    "quantized_v2": (
+        {
+            "x": full((1, 2, 32)),
+            "codes": full((1, 1, 4, 64), 0x33, np.uint8),
+            "scale": full((1, 1, 2, 16), 3, np.int8),
+            "zero_point": ABSENT,
+            "offset": full((1, 1, 2, 16), -1, np.int8),
+            "block_scale": full((1, 1, 1, 16), 0.5, np.float16),
+            "block_offset": full((1, 1, 1, 16), 4, np.float16),
+            "exponent": full((1, 1, 1, 16), 128, np.uint8),
+            "index": ABSENT,
+            "b": full(4),
+        },
+        {"out": full((1, 2, 4), 32 * (9 * 3 * 0.5 - 4) * 2 + 1)},
+        {
+            "packing": np.int32(4),
+            "table": np.arange(16, dtype=np.int8) * 3,
+            "unsigned_codes": False,
+            "group_size": np.int64(16),
+            "sum_over_n": False,
+            "quantize_x": False,
+            "activation": NONE,
+        },
+    ),
     "bias_add": ({"x": VIEW, "b": CHANNELS}, {"out": VIEW + 3}, {"activation": NONE}),
     "axpy": (
         {"x": VIEW, "y": VIEW + 5, "scale": CHANNELS},
@@ -116,7 +140,7 @@ def test_each_buffer_is_checked(target):
     operands, results, _ = GOOD[target]
     for name, good in (operands | results).items():
         shape = list(good.shape)
-        shape[-2 if good.ndim == 4 else -1] += 32
+        shape[-2 if good.ndim == 4 and name != "exponent" else -1] += 32
         longer = np.zeros(shape, good.dtype)
         stacks = name in ("x", "w", "codes") and "index" in operands
         other_rank = good.ravel()[0] if stacks else good[None]
@@ -156,6 +180,16 @@ def test_each_buffer_is_checked(target):
         ("quantized", {"scale": full((2, 1, 1, 16))}, "scale must have shape"),
         ("quantized", {"group_size": np.int64(-32)}, "group_size"),
         ("quantized", {"sum_over_n": True, "quantize_x": True}, "quantize_x"),
+        ("quantized_v2", {"packing": np.int32(99)}, "packing"),
+        ("quantized_v2", {"packing": np.int32(-1)}, "packing"),
+        ("quantized_v2", {"table": np.zeros(15, np.int8)}, "16 values"),
+        ("quantized_v2", {"group_size": np.int64(8)}, "group_size"),
+        ("quantized_v2", {"group_size": np.int64(0)}, "scale must have shape"),
+        ("quantized_v2", {"unsigned_codes": True}, "no table"),
+        ("quantized_v2", {"zero_point": full((1, 1, 2, 16), 0, np.int8)}, "neither"),
+        ("quantized_v2", {"block_scale": ABSENT}, "go with s8"),
+        ("quantized_v2", {"offset": ABSENT}, "needs an offset"),
+        ("quantized_v2", {"exponent": full((1, 1, 0, 16), 0, np.uint8)}, "each output"),
         ("bias_add", {"activation": np.int32(-1)}, "activation"),
         ("bias_add", {"out": VIEW.astype(jnp.bfloat16)}, "the result must have one of the types"),
         ("axpy_grad", {"scale": ABSENT}, "scale must have shape"),

@@ -52,9 +52,9 @@ struct ProductKernel {
   void (*finish)(const Product&, const Block&, Sums);
 };
 
-// `prepare` has room for `depth + kPreparedPadding` words in each row, and for rows up to a
-// multiple of kPreparedRowStep.
-constexpr int kPreparedPadding = 96;
+// `prepare` has room for `depth + depth / kPreparedShare + kPreparedPadding` words in each row, and
+// for rows up to a multiple of kPreparedRowStep.
+constexpr int kPreparedShare = 16, kPreparedPadding = 96;
 constexpr int kPreparedRowStep = 16;
 
 constexpr int kMaxBlockRows = 192;

@@ -76,8 +76,9 @@ class ProductJob {
 
     thread_local Scratch scratch;
     thread_local Prepared prepared;
-    const int64_t x_bytes = RoundUp(Room(split_.rows), kPreparedRowStep) *
-                            (split_.depth + kPreparedPadding) * kernel_.word_bytes;
+    const int64_t x_words = split_.depth + split_.depth / kPreparedShare + kPreparedPadding;
+    const int64_t x_bytes =
+        RoundUp(RoundUp(Room(split_.rows), kPreparedRowStep) * x_words * kernel_.word_bytes, 64);
     char* x = scratch.Reserve(x_bytes + (slices_ ? 0 : SumsBytes()));
     const Sums sums = {slices_ ? SliceSums(part, first) : x + x_bytes,
                        Stride(count * plan_.task_columns)};
@@ -136,7 +137,8 @@ void NoteWeightsOf(const Product& p) {
 
 void NoteWeightsOf(const QuantizedProduct& p) {
   NoteStack(p, p.w.data, p.panels * p.words * kPanel * sizeof(uint32_t));
-  NoteStack(p, p.scale, p.panels * p.scale_groups * kPanel * sizeof(float));
+  if (p.scale.values.type != ScaleType::kF32) return;  // Narrow scales are few pages.
+  NoteStack(p, p.scale.values.data, p.panels * p.scale_groups * kPanel * sizeof(float));
 }
 
 bool IsEmpty(const Product& p) { return p.groups == 0 || p.rows == 0 || p.columns == 0; }

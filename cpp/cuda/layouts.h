@@ -150,7 +150,8 @@ struct QuantizedTile {
     const int64_t at =
         ((matrix * p.panels + first_panel + panel) * p.scale_groups + group) * kPanel;
     const bool inside = first_panel + panel < p.panels && group < p.scale_groups;
-    CopySome(&scales[panel][block][lane], p.scale + at + lane, inside ? 4 : 0);
+    CopySome(&scales[panel][block][lane],
+             static_cast<const float*>(p.scale.values.data) + at + lane, inside ? 4 : 0);
     if (p.zero_point && lane == 0) {
       CopySome(zero_points[panel][block], p.zero_point + at, inside ? kPanel : 0);
     }
@@ -173,7 +174,9 @@ struct QuantizedTile {
     return At<Vector<int8_t, 4>>(&zero_points[n / kPanel][k / kBlock][n % kPanel]);
   }
 
-  // A word's i-th code. With 4 bits, the low nibbles hold the first four.
+  // A word's i-th code. These kernels rely on where the first two steps of 4-bit codes lie.
+  static_assert(kFourBits.steps[0][0].shift == 0 && kFourBits.steps[1][0].shift == 4 &&
+                kFourBits.steps[1][0].word == 0);
   static BFC_DEVICE float Code(uint32_t word, int i) {
     return kBits == 8 ? ByteToFloat(word, i) : NibbleToFloat(word, i % 4 * 2 + i / 4);
   }

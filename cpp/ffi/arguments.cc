@@ -149,6 +149,57 @@ void CheckRescaling(Int8Product& p, Buffer bias, Buffer scale, int32_t activatio
   p.rounding = static_cast<Rounding>(rounding);
 }
 
+// The shape of an array of quantized weights that has `rows` entries along K.
+std::vector<int64_t> PartShape(Buffer codes, int64_t rows) {
+  std::vector<int64_t> shape(codes.dimensions().begin(), codes.dimensions().end());
+  shape.end()[-2] = rows, shape.back() = kPanel;
+  return shape;
+}
+
+// What both versions of quantized weights have. The codes are words of `word_type`, or their bytes.
+void CheckCodes(QuantizedProduct& p, Buffer x, Buffer codes, Type word_type, Buffer zero_point,
+                Buffer index, Buffer bias, Result out, int64_t group_size, bool sum_over_n,
+                int32_t activation) {
+  Require(!(sum_over_n && p.quantize_x), "quantize_x applies only to the sum over K");
+  CheckOutAndX(p, out, kFloatsUpTo32, x, kFloatsUpTo32);
+  p.transpose_w = !sum_over_n;
+  p.bits = kPackings[p.packing].bits;
+  const int64_t k = sum_over_n ? p.columns : p.depth, blocks = CeilDiv(k, kBlock);
+  p.panels = CeilDiv(sum_over_n ? p.depth : p.columns, kPanel);
+  p.words = blocks * p.bits;
+  p.scale_groups = group_size ? CeilDiv(k, group_size) : 1;
+  p.supergroups = CeilDiv(k, kSupergroup);
+  p.group_size = group_size && group_size <= k + kSupergroup ? group_size : (blocks + 1) * kBlock;
+  p.w = CheckType("the codes", codes, {word_type});
+  const int64_t lanes = word_type == Type::kU8 ? 4 * kPanel : kPanel;
+  CheckStack(p, CountOf("the codes", codes, {p.panels, p.words, lanes}), index);
+  if (!IsAbsent(zero_point)) {
+    p.zero_point = static_cast<const int8_t*>(
+        Check("zero_point", zero_point, {Type::kI8}, PartShape(codes, p.scale_groups)).data);
+  }
+  p.bias = CheckOptional("b", bias, kFloatsUpTo32, {p.columns});
+  p.activation = CheckActivation(activation);
+}
+
+Scales CheckScales(const char* name, Buffer scales, Types types, Buffer codes, int64_t rows) {
+  const Input input = Check(name, scales, types, PartShape(codes, rows));
+  constexpr Type kStoredAs[] = {Type::kF32, Type::kF16, Type::kBF16, Type::kU8, Type::kI8};
+  const auto* found = std::find(std::begin(kStoredAs), std::end(kStoredAs), input.type);
+  return {input.data, static_cast<ScaleType>(found - kStoredAs)};
+}
+
+PerGroup CheckPerGroup(const QuantizedProduct& p, const char* name, Buffer values, Buffer block,
+                       Buffer codes) {
+  const Types types = {Type::kF32, Type::kF16, Type::kBF16, Type::kU8, Type::kI8};
+  PerGroup checked = {CheckScales(name, values, types, codes, p.scale_groups), {}};
+  Require(IsAbsent(block) != (checked.values.type == ScaleType::kI8),
+          "block_scale and block_offset go with s8 scales and offsets, and only with those");
+  if (IsAbsent(block)) return checked;
+  Require(kSupergroup % p.group_size == 0, "with s8 scales, group_size must divide 256");
+  checked.block = CheckScales("a block's number", block, kFloatsUpTo32, codes, p.supergroups);
+  return checked;
+}
+
 // Channelwise operands keep their own shapes too. The view follows from where the per-channel one
 // has the full sizes, and where it has size 1.
 ChannelView CheckView(const char* name, Buffer per_channel, Buffer full) {
@@ -240,28 +291,44 @@ QuantizedProduct CheckQuantized(Buffer x, Buffer codes, Buffer scale, Buffer zer
                                 int32_t activation) {
   Require(bits == 8 || bits == 4, "bits must be 8 or 4");
   Require(group_size >= 0 && group_size % kBlock == 0, "group_size must be a multiple of 32");
-  Require(!(sum_over_n && quantize_x), "quantize_x applies only to the sum over K");
   QuantizedProduct p;
-  CheckOutAndX(p, out, kFloatsUpTo32, x, kFloatsUpTo32);
-  p.transpose_w = !sum_over_n;
-  p.quantize_x = quantize_x;
-  p.bits = bits;
-  const int64_t k = sum_over_n ? p.columns : p.depth, blocks = CeilDiv(k, kBlock);
-  p.panels = CeilDiv(sum_over_n ? p.depth : p.columns, kPanel);
-  p.words = blocks * bits;
-  p.scale_groups = group_size ? CeilDiv(k, group_size) : 1;
-  p.group_size = group_size ? group_size : (blocks + 1) * kBlock;
-  p.w = CheckType("the codes", codes, {Type::kI32});
-  CheckStack(p, CountOf("the codes", codes, {p.panels, p.words, kPanel}), index);
-  std::vector<int64_t> groups(codes.dimensions().begin(), codes.dimensions().end());
-  groups.end()[-2] = p.scale_groups;
-  p.scale = static_cast<const float*>(Check("scale", scale, {Type::kF32}, groups).data);
-  if (!IsAbsent(zero_point)) {
-    p.zero_point =
-        static_cast<const int8_t*>(Check("zero_point", zero_point, {Type::kI8}, groups).data);
+  p.packing = bits == 8 ? kBytePacking : kNibblePacking, p.quantize_x = quantize_x;
+  CheckCodes(p, x, codes, Type::kI32, zero_point, index, bias, out, group_size, sum_over_n,
+             activation);
+  p.scale.values = CheckScales("scale", scale, {Type::kF32}, codes, p.scale_groups);
+  return p;
+}
+
+QuantizedProductV2 CheckQuantizedV2(Buffer x, Buffer codes, Buffer scale, Buffer zero_point,
+                                    Buffer offset, Buffer block_scale, Buffer block_offset,
+                                    Buffer exponent, Buffer index, Buffer bias, Result out,
+                                    int32_t packing, xla::ffi::Span<const int8_t> table,
+                                    bool unsigned_codes, int64_t group_size, bool sum_over_n,
+                                    bool quantize_x, int32_t activation) {
+  Require(packing >= 0 && packing < kPackingCount, "this packing is not supported");
+  Require(group_size == kBlock / 2 || (group_size >= 0 && group_size % kBlock == 0),
+          "group_size must be 16 or a multiple of 32");
+  QuantizedProductV2 p;
+  Require(table.size() == sizeof p.table, "the table must have 16 values");
+  std::copy(table.begin(), table.end(), p.table);
+  p.packing = packing, p.quantize_x = quantize_x;
+  CheckCodes(p, x, codes, Type::kU8, zero_point, index, bias, out, group_size, sum_over_n,
+             activation);
+  const bool has_table = kPackings[packing].meaning == Meaning::kIndex;
+  Require(IsAbsent(zero_point) || (IsAbsent(offset) && !has_table),
+          "zero points go with neither an offset nor a table");
+  Require(!unsigned_codes || (!IsAbsent(offset) && !has_table),
+          "unsigned codes need an offset and no table");
+  p.value_bias = unsigned_codes ? 1 << (p.bits - 1) : 0;
+  p.scale = CheckPerGroup(p, "scale", scale, block_scale, codes);
+  if (!IsAbsent(offset)) p.offset = CheckPerGroup(p, "offset", offset, block_offset, codes);
+  Require(!IsAbsent(offset) || IsAbsent(block_offset), "block_offset needs an offset");
+  if (!IsAbsent(exponent)) {
+    p.exponent = static_cast<const uint8_t*>(
+        CheckScales("exponent", exponent, {Type::kU8}, codes, kAnySize).data);
+    p.exponent_stride = exponent.dimensions()[exponent.dimensions().size() - 2] * kPanel;
+    Require(p.exponent_stride > 0, "exponent must have an entry for each output");
   }
-  p.bias = CheckOptional("b", bias, kFloatsUpTo32, {p.columns});
-  p.activation = CheckActivation(activation);
   return p;
 }
 

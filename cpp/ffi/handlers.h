@@ -77,6 +77,28 @@ inline auto QuantizedBinding() {
       .Attr<int32_t>("activation");
 }
 
+inline auto QuantizedV2Binding() {
+  return xla::ffi::Ffi::Bind()
+      .Arg<Buffer>()  // x
+      .Arg<Buffer>()  // codes
+      .Arg<Buffer>()  // scale
+      .Arg<Buffer>()  // zero_point
+      .Arg<Buffer>()  // offset
+      .Arg<Buffer>()  // block_scale
+      .Arg<Buffer>()  // block_offset
+      .Arg<Buffer>()  // exponent
+      .Arg<Buffer>()  // index
+      .Arg<Buffer>()  // b
+      .Ret<Buffer>()
+      .Attr<int32_t>("packing")
+      .Attr<xla::ffi::Span<const int8_t>>("table")
+      .Attr<bool>("unsigned_codes")
+      .Attr<int64_t>("group_size")  // 0 for one scale for each output
+      .Attr<bool>("sum_over_n")
+      .Attr<bool>("quantize_x")
+      .Attr<int32_t>("activation");
+}
+
 inline auto BiasAddBinding() {
   return xla::ffi::Ffi::Bind()
       .Arg<Buffer>()  // x
@@ -156,6 +178,7 @@ void DefineHandlers(nanobind::module_& module) {
     Offer<Backend, Int8Binding, CheckInt8>(targets, "int8");
     Offer<Backend, ZeroPointBinding, CheckZeroPoints>(targets, "int8_zero_points");
     Offer<Backend, QuantizedBinding, CheckQuantized>(targets, "quantized");
+    Offer<Backend, QuantizedV2Binding, CheckQuantizedV2>(targets, "quantized_v2");
     Offer<Backend, BiasAddBinding, CheckBiasAdd>(targets, "bias_add");
     Offer<Backend, AxpyBinding, CheckAxpy>(targets, "axpy");
     Offer<Backend, BiasGradBinding, CheckBiasGrad>(targets, "bias_grad");

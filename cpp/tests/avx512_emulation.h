@@ -10,12 +10,16 @@
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_fmadd_pd simde_mm512_fmadd_pd
 #define _mm512_maskz_broadcast_i32x4 simde_mm512_maskz_broadcast_i32x4
 #define _mm512_maskz_permutexvar_ps simde_mm512_maskz_permutexvar_ps
+#define _mm512_permutex2var_ps simde_mm512_permutex2var_ps
+#define _mm512_shuffle_epi8(a, b) simde_mm512_shuffle_epi8(simde__m512i(a), simde__m512i(b))
 #define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(simde__m512i(a), simde__m512i(b))
 #define _mm512_maddubs_epi16(a, b) simde_mm512_maddubs_epi16(simde__m512i(a), simde__m512i(b))
 

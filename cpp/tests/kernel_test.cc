@@ -53,9 +53,11 @@ int main(int argc, char** argv) {
     if (!only.empty() && only != kernels->name) continue;
     const auto run = [&pool, kernels, shares_floats](const tests::Problem& problem, int variant) {
       // Those kernels are tested with the set that they belong to.
-      if (shares_floats && !std::holds_alternative<Int8Product>(problem) &&
-          !std::holds_alternative<ZeroPointProduct>(problem) &&
-          !std::holds_alternative<QuantizedProduct>(problem)) {
+      const auto has_integers = [](const auto& p) {
+        using Kind = std::decay_t<decltype(p)>;
+        return std::is_base_of_v<Int8Product, Kind> || std::is_base_of_v<QuantizedProduct, Kind>;
+      };
+      if (shares_floats && !std::visit(has_integers, problem)) {
         return false;
       }
       pool.set_size(kThreads[variant]);

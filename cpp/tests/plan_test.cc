@@ -92,7 +92,7 @@ void CheckLayer(const Kernels& kernels, Layer layer) {
   for (const int bits : {4, 8}) {
     for (const bool rounds : {false, true}) {
       auto p = OneRow<QuantizedProduct>(layer, Type::kI32, true);
-      p.bits = bits, p.quantize_x = rounds;
+      p.bits = bits, p.packing = bits == 4 ? kNibblePacking : kBytePacking, p.quantize_x = rounds;
       const char* const format = bits == 4 ? (rounds ? "q4a" : "q4") : (rounds ? "q8a" : "q8");
       Check(kernels.name, format, p, kernels.quantized, bits / 8.0);
     }

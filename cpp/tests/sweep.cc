@@ -10,7 +10,8 @@ namespace bfc::tests {
 namespace {
 
 // In the order of `Problem`.
-constexpr const char* kKinds[] = {"dense", "int8", "zero-point", "quantized", "channelwise", "sum"};
+constexpr const char* kKinds[] = {"dense",        "int8",        "zero-point", "quantized",
+                                  "quantized-v2", "channelwise", "sum"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -38,8 +39,9 @@ struct Describer {
   }
   void operator()(const QuantizedProduct& p) const {
     (*this)(static_cast<const Product&>(p));
-    text << " bits=" << p.bits << " group_size=" << p.group_size << " zero_point=" << !!p.zero_point
-         << " quantize_x=" << p.quantize_x;
+    text << " packing=" << p.packing << " scale=" << static_cast<int>(p.scale.values.type)
+         << " offset=" << !!p.offset.values.data << " group_size=" << p.group_size
+         << " zero_point=" << !!p.zero_point << " quantize_x=" << p.quantize_x;
   }
   void operator()(const ChannelView& v) const {
     text << " view=[" << v.groups << ", " << v.outer << ", " << v.channels << ", " << v.inner

@@ -14,7 +14,7 @@
 namespace bfc::tests {
 
 using Problem = std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct,
-                             Channelwise, ChannelSum>;
+                             QuantizedProductV2, Channelwise, ChannelSum>;
 
 struct Backend {
   std::string name;

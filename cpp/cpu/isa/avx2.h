@@ -35,6 +35,10 @@ BFC_INLINE Halves HighHalves(U32 v) {
 }
 BFC_INLINE Halves ToF16(F32 v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
+BFC_INLINE U32 LookUpBytes(U32 table, U32 indices) {
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
 BFC_INLINE U32 PairProducts(U32 u, U32 s) {
   return U32(_mm256_maddubs_epi16(__m256i(u), __m256i(s)));
 }

@@ -42,19 +42,30 @@ BFC_INLINE U32 SplatQuarter(const void* p) {
   return U32(_mm512_maskz_broadcast_i32x4(kAllLanes, LoadBits<__m128i>(p)));
 }
 
-// The permutation looks at the low four bits alone.
+BFC_INLINE U32 LookUpBytes(U32 table, U32 indices) {
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+BFC_INLINE F32 LookUpFloats(F32 table, U32 indices) {
+  return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(indices), table);
+}
+
 template <>
-BFC_INLINE F32 Code<4>(U32 words, int i) {
-  constexpr F32 kValues = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-  return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(words >> CodeShift<4>(i)), kValues);
+BFC_INLINE F32 SignedField<4>(U32 words, int shift) {
+  return LookUpFloats(F32{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1}, words >> shift);
 }
 // One vpternlogd masks a byte, adds 128, and puts it under an exponent at which its lowest bit is
 // worth 1. The top byte needs only a shift.
 template <>
-BFC_INLINE F32 Code<8>(U32 words, int i) {
-  if (i == 3) return __builtin_convertvector(I32(words) >> 24, F32);
-  if (i == 1) return F32((words & 0xff00) ^ 0x47008000) - (0x1p15f + 128);
-  return F32((words >> 8 * i & 0xff) ^ 0x4b000080) - (0x1p23f + 128);
+BFC_INLINE F32 SignedField<8>(U32 words, int shift) {
+  if (shift == 24) return __builtin_convertvector(I32(words) >> 24, F32);
+  if (shift == 8) return F32((words & 0xff00) ^ 0x47008000) - (0x1p15f + 128);
+  return F32((words >> shift & 0xff) ^ 0x4b000080) - (0x1p23f + 128);
+}
+// A permutation of two vectors looks at the low five bits alone.
+template <>
+BFC_INLINE F32 BiasedField<5>(U32 words, int shift) {
+  constexpr F32 kUpper = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return _mm512_permutex2var_ps(kUpper - 16, __m512i(words >> shift), kUpper);
 }
 
 #if defined(BFC_HAS_avx512vnni)
@@ -68,7 +79,7 @@ BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   return U32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
 }
 
-constexpr int kUnsignedOffset = 128;
+constexpr int kUnsignedOffset = 128, kNibbleSumBits = 32;
 
 BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) { return IntMadd(u, s, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }

@@ -18,7 +18,7 @@ BFC_INLINE IntX ToIntX(U32 bytes) {
   return {U32(signs), U32((U8(bytes) ^ signs) - signs)};
 }
 
-constexpr int kUnsignedOffset = 128;
+constexpr int kUnsignedOffset = 128, kNibbleSumBits = 16;
 
 // InRegister stops the compiler from regrouping the additions as a tree, which would need more
 // registers than there are.

@@ -28,6 +28,10 @@ BFC_INLINE Halves ToF16(F32 v) {
   return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v))));
 }
 
+BFC_INLINE U32 LookUpBytes(U32 table, U32 indices) {
+  return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
 using IntX = U32;
 
 BFC_INLINE U32 IntWeights(U32 bytes) { return bytes; }
@@ -43,7 +47,7 @@ BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
 #endif
 }
 
-constexpr int kUnsignedOffset = 0;
+constexpr int kUnsignedOffset = 0, kNibbleSumBits = 32;
 
 BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) { return IntMadd(u, s, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }

@@ -43,6 +43,15 @@ BFC_INLINE Halves ToF16(F32 v) {
   return __builtin_convertvector(value | (U32(v) >> 16 & 0x8000), Halves);
 }
 
+// A baseline CPU may have no shuffle of bytes, but it can compare and select them all at once.
+BFC_INLINE U32 LookUpBytes(U32 table, U32 indices) {
+  U8 values = {};
+  _Pragma("GCC unroll 16") for (uint8_t i = 0; i < 16; ++i) {
+    values |= U8(U8(indices) == i) & U8(table)[i];
+  }
+  return U32(values);
+}
+
 // The product of two int8 values fits in int16, where even baseline CPUs can multiply vectors.
 // So x is kept as its even and its odd bytes, widened.
 using IntX = TwoParts;
@@ -55,7 +64,7 @@ BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
   return sums + AddPairs(U16(even) * U16(x.first)) + AddPairs(U16(odd) * U16(x.second));
 }
 
-constexpr int kUnsignedOffset = 128;
+constexpr int kUnsignedOffset = 128, kNibbleSumBits = 16;
 
 BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) {
   const auto [even, odd] = ToIntX(s);

@@ -7,6 +7,7 @@
 //   Widen(p)               an F32 from BF16, F16 or int8_t elements
 //   HighHalves(v)          the top 16 bits of each lane of a U32
 //   ToF16(v)               F32 rounded to the bits of float16
+//   LookUpBytes(table, i)  each byte of i, from 0 to 15, picks one of the table's nearest 16 bytes
 //   SplatQuarter(p)        with 64-byte vectors only: a U32 of four copies of 16 bytes
 //
 // For exact int8, a 32-bit lane holds four consecutive bytes along the depth.
@@ -21,13 +22,15 @@
 //   NibbleMadd(u, s, sums) adds each lane's dot product, for up to 8 steps, to any form of sums.
 //                          s is signed, and u is unsigned if kUnsignedOffset is not zero.
 //   NibbleTotals(sums)     that form as int32
-//   kUnsignedOffset        what to add to a signed byte so that it can be u: 128 or 0
+//   kNibbleSumBits         how wide that form is, 16 or 32. Wider codes take 16 bits in fewer
+//   steps. kUnsignedOffset        what to add to a signed byte so that it can be u: 128 or 0
 
 #pragma once
 
 #include <cstdint>
 
 #define BFC_INLINE inline __attribute__((always_inline))
+#define BFC_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace bfc::cpu::BFC_ISA {
 
@@ -73,18 +76,26 @@ BFC_INLINE void StoreBits(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
-// Where code `i` starts in a word of quantized weights; see docs/formats.md.
+// The signed integer in kBits bits of each word, from bit `shift` on. A set that has a quicker way
+// specializes this, and the next.
 template <int kBits>
-constexpr int CodeShift(int i) {
-  return kBits == 8 ? 8 * i : 8 * (i % 4) + 4 * (i / 4);
-}
-
-// Code `i` of each word. A set that has a quicker way specializes this.
-template <int kBits>
-BFC_INLINE F32 Code(U32 words, int i) {
-  const I32 on_top = I32(words << (32 - kBits - CodeShift<kBits>(i)));
+BFC_INLINE F32 SignedField(U32 words, int shift) {
+  const I32 on_top = I32(words << (32 - kBits - shift));
   return __builtin_convertvector(on_top >> (32 - kBits), F32);
 }
+
+// The unsigned integer there, less half of its range. Under the right exponent its lowest bit is
+// worth 1, so it needs no conversion, and within the low half of a word no shift.
+template <int kBits>
+BFC_INLINE F32 BiasedField(U32 words, int shift) {
+  const int low = shift % 16;
+  const uint32_t exponent = (127u + 23 - low) << 23;
+  const U32 bits = (words >> (shift - low) & ((1u << kBits) - 1) << low) | exponent;
+  return F32(bits) - static_cast<float>((1 << (23 - low)) + (1 << (kBits - 1)));
+}
+
+// The low four bits of each lane pick one of the table's floats. Only 16-lane vectors have it.
+F32 LookUpFloats(F32 table, U32 indices);
 
 // Stops the compiler from reloading a value for each use, which would make loads the bottleneck.
 template <class V>

@@ -1,8 +1,10 @@
 // Products that stream quantized weights from memory. Each block of 32 codes is multiplied as it
 // is, by every row of x, and its sums are scaled afterwards.
 //
-// A method holds one block of one tile of columns. Its `X` is a block of one row of x, and its
-// `Multiply` gives the sums of some rows, which lack only the weights' scales.
+// A method holds one block of one tile of columns. Its `X` is a block of one row of x. Its
+// `Multiply(x, add)` calls `add(half, sums)` with the sums of some rows at the end of each group:
+// after half 1 of the block, and also after half 0 if the block is split between two groups. The
+// sums lack only the weights' scales and offsets.
 
 #pragma once
 
@@ -11,62 +13,81 @@
 namespace bfc::cpu::BFC_ISA {
 
 // One block of the codes of a tile of columns, which spans one or more panels.
-template <int kBitsOfCode, int kVectors>
+template <class PackedCodes, int kVectors>
 struct TileCodes {
-  static constexpr int kBits = kBitsOfCode, kWidth = kVectors;
+  using Packed = PackedCodes;
+  static constexpr int kWidth = kVectors;
   static constexpr int kPerPanel = kPanel / kFloatLanes, kPanels = kWidth / kPerPanel;
   static_assert(kWidth % kPerPanel == 0);
 
   const uint32_t* panels[kPanels];
-  const F32* zeros;  // the zero points, or null
+  const F32 (*zeros)[kWidth];  // the zero points of each half, or null
+  const Table& table;
+  bool is_split;
 
-  BFC_INLINE U32 Words(int v, int word) const {
-    return Load<uint32_t>(panels[v / kPerPanel] + word * kPanel + v % kPerPanel * kFloatLanes);
-  }
-
-  BFC_INLINE void PrefetchAhead() const {
-    BFC_UNROLL for (const uint32_t* panel : panels) {
-      BFC_UNROLL for (int i = 0; i < PanelVector<kBits>::kBlockBytes; i += kCacheLine) {
-        Prefetch(Address(panel) + 12 * kCacheLine + i);
-      }
-    }
+  // What `Codes` takes to read vector v, from the word `first` on.
+  BFC_INLINE auto Words(int v, int first = 0) const {
+    const uint32_t* words = panels[v / kPerPanel] + first * kPanel + v % kPerPanel * kFloatLanes;
+    return [words](int word) BFC_INLINE_LAMBDA { return Load<uint32_t>(words + word * kPanel); };
   }
 };
 
 struct FloatBlock {
   float values[kBlock];
+  float sum[2];  // of the values in the group that ends with each half, for offsets to multiply
 
-  BFC_INLINE void Set(const float* from) { __builtin_memcpy(values, from, sizeof values); }
+  BFC_INLINE void Set(const QuantizedProduct& p, const float* from) {
+    __builtin_memcpy(values, from, sizeof values);
+    if (!p.offset.values.data) return;
+    BFC_UNROLL for (int half = 0; half < 2; ++half) {
+      F32 lanes = {};
+      BFC_UNROLL for (int i = 0; i < kBlock / 2; i += kFloatLanes) {
+        lanes += Load<float>(from + half * kBlock / 2 + i);
+      }
+      sum[half] = SumLanes(lanes);
+    }
+    if (!GroupCursor::IsSplit(p)) sum[1] += sum[0];
+  }
 };
 
-template <int kBits, int kWidth, bool kZeroPoints>
+template <class Packed, int kWidth, bool kZeroPoints>
 struct FloatActivations {
-  using Codes = TileCodes<kBits, kWidth>;
+  using Tile = TileCodes<Packed, kWidth>;
   using X = FloatBlock;
-  static constexpr int kCodes = PanelVector<kBits>::kCodes;
 
-  const Codes w;
+  const Tile w;
 
-  template <int kRows>
-  BFC_INLINE void Multiply(const X* x, F32 (&tile)[kRows][kWidth]) const {
+  template <int kRows, class Add>
+  BFC_INLINE void Multiply(const X* x, Add add) const {
+    F32 tile[kRows][kWidth];
     Clear(tile);
-    _Pragma("GCC unroll 1") for (int word = 0; word < kBlock / kCodes; ++word) {
-      BFC_UNROLL for (int i = 0; i < kCodes; ++i) {
-        const auto value = [&](int r) { return Splat(x[r].values[word * kCodes + i]); };
-        const auto code = [&](int v) {
-          const F32 stored = Code<kBits>(w.Words(v, word), i);
-          return kZeroPoints ? stored - w.zeros[v] : stored;
-        };
-        MultiplyTile<FloatKind<float>>(value, code, tile);
-      }
+    _Pragma("GCC unroll 1") for (int part = 0; part < kBlockSteps; part += Packed::kPeriod) {
+      ForSteps<0, Packed::kPeriod>([&](auto step) BFC_INLINE_LAMBDA {
+        if (step == 4 % Packed::kPeriod && part + step == 4 && w.is_split) {
+          add(0, tile);
+          Clear(tile);
+        }
+        BFC_UNROLL for (int i = 0; i < 4; ++i) {
+          const auto value = [&](int r) { return Splat(x[r].values[4 * (part + step) + i]); };
+          const auto code = [&](int v) BFC_INLINE_LAMBDA {
+            const auto words = w.Words(v, part * Packed::kBits / 8);
+            const F32 stored = Packed::template Float<step>(words, i, w.table);
+            return kZeroPoints ? stored - w.zeros[(part + step) / 4][v] : stored;
+          };
+          MultiplyTile<FloatKind<float>>(value, code, tile);
+        }
+      });
     }
+    add(1, tile);
   }
 };
 
 // Lays x out as [block][row], which is the order of its use.
 template <class X>
-void PrepareBlocks(const Product& p, const Block& block, void* x) {
+void PrepareBlocks(const Product& product, const Block& block, void* x) {
+  static_assert(sizeof(X) <= (kBlock + kBlock / kPreparedShare) * sizeof(float));
   constexpr int kStep = 16 * kBlock;
+  const auto& p = static_cast<const QuantizedProduct&>(product);
   for (int64_t row = 0; row < block.rows; ++row) {
     X* to = static_cast<X*>(x) + row;
     for (int64_t k = 0; k < block.depth; k += kStep) {
@@ -74,64 +95,109 @@ void PrepareBlocks(const Product& p, const Block& block, void* x) {
       const int64_t count = Min(kStep, block.depth - k);
       Convert(p.x, XOffset(p, block) + row * p.depth + k, count, values);
       for (int64_t i = count; i % kBlock; ++i) values[i] = 0;
-      for (int64_t i = 0; i < count; i += kBlock, to += block.rows) to->Set(values + i);
+      for (int64_t i = 0; i < count; i += kBlock, to += block.rows) to->Set(p, values + i);
     }
   }
 }
 
+using Widener = void (*)(const uint32_t*, const Table&, uint32_t*);
+
+// How to turn the codes into those that a kernel for `Packed` reads, if they are others.
+template <class Packed>
+BFC_INLINE Widener WidenerFor(const QuantizedProduct& p) {
+  Widener widen = nullptr;
+  if (std::is_same_v<Packed, ByteCodes> && p.packing != kBytePacking) {
+    WithPacking(p.packing, [&](auto packed) { widen = WidenBlock<decltype(packed)>; });
+  }
+  return widen;
+}
+
 // The block is cut into runs of panels, and a tile takes one from each, so that streams are long.
-template <class Method, int kRows>
+// With kPlain, the weights are in the method's own packing and have no zero points, offsets or
+// split blocks. That is the usual case, and at one row the tests for those would show.
+template <class Method, int kRows, bool kPlain>
 void AccumulatePanels(const Product& product, const Block& block, const void* prepared, Sums sums) {
-  using Codes = typename Method::Codes;
-  using Vectors = PanelVector<Codes::kBits>;
-  constexpr int kWidth = Codes::kWidth, kPerPanel = Codes::kPerPanel, kPanels = Codes::kPanels;
+  using Tile = typename Method::Tile;
+  using Packed = typename Tile::Packed;
+  constexpr int kWidth = Tile::kWidth, kPerPanel = Tile::kPerPanel, kPanels = Tile::kPanels;
+  constexpr int kGroups = 32;  // whose scales are decoded together
   // A good prefetcher keeps up by itself once a tile reads enough lines at a time.
-  constexpr bool kPrefetch = kWeakPrefetcher || kPanels * Vectors::kBlockBytes <= 8 * kCacheLine;
+  constexpr bool kPrefetch = kWeakPrefetcher || kPanels * Packed::kBlockBytes <= 8 * kCacheLine;
   const auto& p = static_cast<const QuantizedProduct&>(product);
-  const float* const scale = p.scale;
-  const int8_t* const zero_point = p.zero_point;
-  const int64_t run = CeilDiv(block.columns, kPanels * kPanel) * kPanel;
+  const int64_t run = CeilDiv(block.columns, kPanels * kPanel) * kPanel, groups = p.scale_groups;
   const int rows = block.rows;
   const GroupCursor start = GroupCursor::At(p, block.k);
+  const bool is_split = !kPlain && GroupCursor::IsSplit(p);
+  const bool has_zeros = !kPlain && p.zero_point, has_offsets = !kPlain && p.offset.values.data;
+  const Widener widen = kPlain ? nullptr : WidenerFor<Packed>(p);
+  const int words = widen ? p.bits : Packed::kWords;
+  const Table table(p.table);
   const auto* const first_x = static_cast<const typename Method::X*>(prepared);
   const auto* const end_x = first_x + CeilDiv(block.depth, kBlock) * rows;
 
   for (int64_t column = 0; column < run; column += kPanel) {
-    F32 totals[kMaxBlockRows][kWidth], scales[kWidth], zeros[kWidth];
+    F32 totals[kMaxBlockRows][kWidth], scales[2][kWidth], offsets[2][kWidth], zeros[2][kWidth];
     for (int row = 0; row < rows; ++row) {
       BFC_UNROLL for (F32& total : totals[row]) total = F32{};
     }
-    Codes codes;
-    codes.zeros = zero_point ? zeros : nullptr;
-    int64_t groups[kPanels];
+    alignas(kCacheLine) uint32_t widened[kPanels][ByteCodes::kWords * kPanel];
+    GroupBuffer<kGroups> buffers[kPanels];
+    GroupNumbers numbers[kPanels] = {};
+    const uint32_t* stored[kPanels];
+    int64_t panels[kPanels];
     BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
-      const Vectors w = Vectors::At(p, block.matrix, block.column + column + i * run);
-      codes.panels[i] = w.codes + block.k / kBlock * Vectors::kWords * kPanel;
-      groups[i] = w.groups;
+      // A narrow block leaves part of the tile over, which repeats a panel that is read anyway.
+      panels[i] = PanelOf(p, block.matrix, block.column + Min(column + i * run, block.columns - 1));
+      stored[i] = WordsAt(p, panels[i], block.k);
     }
     GroupCursor at = start;
+    int64_t first_group = -kGroups;
     for (const auto* x = first_x; x < end_x; x += rows, at.Next()) {
-      BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-        const int64_t i = groups[v / kPerPanel] + at.group * kPanel + v % kPerPanel * kFloatLanes;
-        scales[v] = Load<float>(scale + i);
-        if (kPrefetch && v % kPerPanel == 0) Prefetch(Address(scale + i) + 8 * kCacheLine);
+      if (at.group - first_group >= kGroups) {
+        first_group = at.group;
+        BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
+          numbers[i] = buffers[i].Read(p, panels[i], first_group, kGroups);
+        }
       }
-      for (int v = 0; zero_point && v < kWidth; ++v) {
-        zeros[v] = Load<float>(zero_point + groups[v / kPerPanel] + at.group * kPanel +
-                               v % kPerPanel * kFloatLanes);
+      const auto read = [&](int half, int64_t group) BFC_INLINE_LAMBDA {
+        BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+          const GroupNumbers& from = numbers[v / kPerPanel];
+          const int64_t i = (group - first_group) * kPanel + v % kPerPanel * kFloatLanes;
+          scales[half][v] = Load<float>(from.scale + i);
+          if (kPrefetch && v % kPerPanel == 0) Prefetch(Address(from.scale + i) + 8 * kCacheLine);
+          if (has_offsets) offsets[half][v] = Load<float>(from.offset + i);
+          if (has_zeros) zeros[half][v] = Load<float>(from.zero + i);
+        }
+      };
+      if (is_split || has_zeros) read(0, at.group);
+      read(1, is_split ? at.Last(groups) : at.group);
+      Tile codes = {{}, has_zeros ? zeros : nullptr, table, is_split};
+      BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
+        BFC_UNROLL for (int line = 0; kPrefetch && line < Packed::kWords; ++line) {
+          Prefetch(Address(stored[i]) + (12 + line) * kCacheLine);
+        }
+        if (widen) widen(stored[i], table, widened[i]);
+        codes.panels[i] = widen ? widened[i] : stored[i];
+        stored[i] += words * kPanel;
       }
-      if constexpr (kPrefetch) codes.PrefetchAhead();
       const Method method{codes};
-      ForRowTiles<kRows>(0, rows, [&](int row, auto count) __attribute__((always_inline)) {
+      ForRowTiles<kRows>(0, rows, [&](int row, auto count) BFC_INLINE_LAMBDA {
         constexpr int kCount = decltype(count)::value;
         asm volatile("" ::: "memory");  // Or GCC would first copy the codes to the stack.
-        F32 tile[kCount][kWidth];
-        method.Multiply(x + row, tile);
-        BFC_UNROLL for (int r = 0; r < kCount; ++r) {
-          BFC_UNROLL for (int v = 0; v < kWidth; ++v) totals[row + r][v] += tile[r][v] * scales[v];
-        }
+        const auto add = [&](int half, F32(&tile)[kCount][kWidth]) BFC_INLINE_LAMBDA {
+          Fill(tile,
+               [&](int r, int v) { return Madd(tile[r][v], scales[half][v], totals[row + r][v]); });
+          if (has_offsets) {
+            Fill(tile, [&](int r, int v) {
+              return Madd(offsets[half][v], Splat(x[row + r].sum[half]), tile[r][v]);
+            });
+          }
+          BFC_UNROLL for (int r = 0; r < kCount; ++r) {
+            BFC_UNROLL for (int v = 0; v < kWidth; ++v) totals[row + r][v] = tile[r][v];
+          }
+        };
+        method.template Multiply<kCount>(x + row, add);
       });
-      BFC_UNROLL for (const uint32_t*& panel : codes.panels) panel += Vectors::kWords * kPanel;
     }
     for (int row = 0; row < rows; ++row) {
       BFC_UNROLL for (int v = 0; v < kWidth; ++v) {

@@ -1,67 +1,67 @@
-// Reads quantized weights in their packed layout; see docs/formats.md.
+// Finds the panels of quantized weights, and dequantizes them; see docs/formats.md.
 
 #pragma once
 
 #include "cpu/kernels/number_kinds.h"
+#include "cpu/kernels/scales.h"
 
 namespace bfc::cpu::BFC_ISA {
 
-constexpr int kFloatLanes = kLanes<float>;
+// The position in the stack of the panel that holds output `n`. Outputs beyond the last panel
+// repeat it. Their sums are never stored.
+BFC_INLINE int64_t PanelOf(const QuantizedProduct& p, int64_t matrix, uint64_t n) {
+  return matrix * p.panels + Min(n / kPanel, p.panels - 1);
+}
 
-// One vector of columns of a quantized matrix, walked down K a block at a time.
-template <int kBits>
-struct PanelVector {
-  static constexpr int kWords = kBlock * kBits / 32, kCodes = 32 / kBits;  // in a block; in a word
-  static constexpr int kBlockBytes = kWords * kPanel * sizeof(uint32_t);
+// A panel's words, from those of the block at `k` on.
+BFC_INLINE const uint32_t* WordsAt(const QuantizedProduct& p, int64_t panel, uint64_t k) {
+  return static_cast<const uint32_t*>(p.w.data) + (panel * p.words + k / kBlock * p.bits) * kPanel;
+}
 
-  const uint32_t* codes;
-  int64_t groups;  // where its scales and zero points start
-
-  // Columns beyond the last panel repeat it. Their sums are never stored.
-  static BFC_INLINE PanelVector At(const QuantizedProduct& p, int64_t matrix, uint64_t n) {
-    const int64_t panel = matrix * p.panels + Min(n / kPanel, p.panels - 1), lane = n % kPanel;
-    return {static_cast<const uint32_t*>(p.w.data) + panel * p.words * kPanel + lane,
-            panel * p.scale_groups * kPanel + lane};
-  }
-
-  BFC_INLINE U32 Words(int64_t block, int word) const {
-    return Load<uint32_t>(codes + (block * kWords + word) * kPanel);
-  }
-  BFC_INLINE F32 Scale(const float* scale, int64_t group) const {
-    return Load<float>(scale + groups + group * kPanel);
-  }
-  BFC_INLINE F32 Zero(const int8_t* zero_point, int64_t group) const {
-    return zero_point ? Load<float>(zero_point + groups + group * kPanel) : F32{};
-  }
-
-  // Calls `put(k, weights)` for each k of a block.
-  template <class Put>
-  BFC_INLINE void Dequantize(const QuantizedProduct& p, int64_t block, int64_t group,
-                             Put put) const {
-    const F32 scale = Scale(p.scale, group), zero = Zero(p.zero_point, group);
-    const auto run = [&](auto subtract) __attribute__((always_inline)) {
-      for (int word = 0; word < kWords; ++word) {
-        const U32 words = Words(block, word);
-        BFC_UNROLL for (int i = 0; i < kCodes; ++i) {
-          const F32 code = Code<kBits>(words, i);
-          put(word * kCodes + i, (subtract ? code - zero : code) * scale);
+// Writes the weights of `blocks` blocks from `k` on, for the vector of outputs from `n` on. Each k
+// is one vector, and they lie `stride` vectors apart.
+template <class Packed>
+__attribute__((noinline)) void Dequantize(const QuantizedProduct& p, int64_t matrix, uint64_t n,
+                                          int64_t k, int64_t blocks, F32* to, int64_t stride) {
+  constexpr int kRun = 8;  // blocks whose scales are decoded together
+  const int64_t panel = PanelOf(p, matrix, n), lane = n % kPanel;
+  const uint32_t* codes = WordsAt(p, panel, k) + lane;
+  const Table table(p.table);
+  GroupCursor at = GroupCursor::At(p, k);
+  GroupBuffer<2 * kRun> buffer;
+  for (; blocks > 0; blocks -= kRun) {
+    const int64_t first = at.group, count = Min(kRun, blocks);
+    const GroupNumbers numbers = buffer.Read(p, panel, first, count << GroupCursor::IsSplit(p));
+    for (int64_t block = 0; block < count; ++block, at.Next(), codes += Packed::kWords * kPanel) {
+      const auto run = [&](auto is_shifted) BFC_INLINE_LAMBDA {
+        F32 scale, zero = {}, offset = {};
+        const auto read = [&](int64_t group) BFC_INLINE_LAMBDA {
+          const int64_t i = (group - first) * kPanel + lane;
+          scale = Load<float>(numbers.scale + i);
+          if (is_shifted && numbers.zero) zero = Load<float>(numbers.zero + i);
+          if (is_shifted && numbers.offset) offset = Load<float>(numbers.offset + i);
+        };
+        read(at.group);
+        for (int part = 0; part < kBlockSteps; part += Packed::kPeriod) {
+          const auto words = [&](int word) {
+            return Load<uint32_t>(codes + (part * Packed::kBits / 8 + word) * kPanel);
+          };
+          ForSteps<0, Packed::kPeriod>([&](auto step) BFC_INLINE_LAMBDA {
+            if (step == 4 % Packed::kPeriod && part + step == 4) read(at.Last(p.scale_groups));
+            F32 values[4];
+            BFC_UNROLL for (int i = 0; i < 4; ++i) {
+              values[i] = Packed::template Float<step>(words, i, table);
+            }
+            BFC_UNROLL for (const F32& value : values) {
+              *to = is_shifted ? Madd(value - zero, scale, offset) : value * scale;
+              to += stride;
+            }
+          });
         }
-      }
-    };
-    p.zero_point ? run(std::true_type{}) : run(std::false_type{});
+      };
+      numbers.zero || numbers.offset ? run(std::true_type{}) : run(std::false_type{});
+    }
   }
-};
-
-// Follows which group a block is in, without a division for each.
-struct GroupCursor {
-  int64_t size, group, left;
-
-  static BFC_INLINE GroupCursor At(const QuantizedProduct& p, int64_t k) {
-    return {p.group_size, k / p.group_size, p.group_size - k % p.group_size};
-  }
-  BFC_INLINE void Next() {
-    if ((left -= kBlock) == 0) left = size, ++group;
-  }
-};
+}
 
 }  // namespace bfc::cpu::BFC_ISA

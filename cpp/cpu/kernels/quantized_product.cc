@@ -1,4 +1,7 @@
-// Products with quantized weights.
+// Chooses among the kernels for quantized weights.
+//
+// With a few rows, unpacking is most of the work, so each packing has kernels that do it in
+// registers. With more, all but 4-bit codes are widened to bytes a block at a time, or dequantized.
 
 #include "cpu/kernels/entries.h"
 #include "cpu/kernels/outer_product.h"
@@ -12,86 +15,85 @@ using Float = FloatKind<float>;
 
 // With more rows than this, dequantizing each strip once beats unpacking the codes for every tile.
 constexpr int kMaxPanelRows = kFloatTiles.panel.rows * 3 / 2;
-// Likewise for unpacking 4-bit codes into L1.
-constexpr int kMaxNibbleRows = 5;
+// Likewise for unpacking codes to bytes in L1.
+constexpr int kMaxFlatRows = 5;
+// Each number of rows in a tile is one more copy of a kernel, for each packing.
+constexpr int kFlatRows = 2;
 
 // The lines that hold `count` k from `k` on, in `panels` panels from column `n` on.
-template <int kBits>
 Upcoming CodeLines(const QuantizedProduct& p, int64_t matrix, int64_t n, int panels, int64_t k,
                    int64_t count) {
-  using Vectors = PanelVector<kBits>;
-  return {Address(Vectors::At(p, matrix, n).codes) + k / kBlock * Vectors::kBlockBytes,
-          p.words * kPanel * static_cast<int64_t>(sizeof(uint32_t)), panels,
-          CeilDiv(count, kBlock) * Vectors::kBlockBytes};
+  constexpr int64_t kWordBytes = kPanel * sizeof(uint32_t);
+  return {Address(WordsAt(p, PanelOf(p, matrix, n), k)), p.words * kWordBytes, panels,
+          CeilDiv(count, kBlock) * p.bits * kWordBytes};
 }
 
-// For PackedProduct, with the sum over K.
-template <int kBits>
-struct ForwardWeights {
+// What PackedProduct needs of the weights, for either direction.
+struct Dequantizer {
   const QuantizedProduct& p;
   const Block& block;
 
+  void Write(int64_t n, int64_t k, int64_t blocks, F32* to, int64_t stride) const {
+    WithPacking(p.packing, [&](auto packed) {
+      Dequantize<decltype(packed)>(p, block.matrix, n, k, blocks, to, stride);
+    });
+  }
+};
+
+// The sum runs over K.
+struct ForwardWeights : Dequantizer {
   void Pack(Region region, Step<Float>* strip) const {
     const auto [k, depth, column, columns] = region;
     for (int v = 0; v < kStripWidth<Float>; ++v) {
-      const auto w =
-          PanelVector<kBits>::At(p, block.matrix, block.column + column + v * kFloatLanes);
-      GroupCursor at = GroupCursor::At(p, block.k + k);
-      for (int64_t i = 0; i < depth; i += kBlock, at.Next()) {
-        Prefetch(Address(p.scale) +
-                 (w.groups +
-                  (p.scale_groups * CeilDiv(kStripColumns<Float>, kPanel) + at.group) * kPanel) *
-                     sizeof(float));
-        w.Dequantize(p, (block.k + k + i) / kBlock, at.group,
-                     [&](int j, F32 value) { strip[i + j][v] = value; });
-      }
+      const int64_t n = block.column + column + v * kFloatLanes;
+      PrefetchScales(PanelOf(p, block.matrix, n + kStripColumns<Float>), block.k + k, depth);
+      Write(n, block.k + k, CeilDiv(depth, kBlock), &strip[0][v], kStripWidth<Float>);
     }
+  }
+
+  void PrefetchScales(int64_t panel, int64_t k, int64_t depth) const {
+    WithScales(p.scale.values, [&](auto* scales) {
+      const uintptr_t first =
+          Address(scales + (panel * p.scale_groups + k / p.group_size) * kPanel);
+      const int64_t bytes = CeilDiv(depth, p.group_size) * kPanel * sizeof *scales;
+      for (int64_t i = 0; i < bytes; i += kCacheLine) Prefetch(first + i);
+    });
   }
 
   Upcoming Lines(Region region) const {
     const auto [k, depth, column, columns] = region;
-    return CodeLines<kBits>(p, block.matrix, block.column + column,
-                            CeilDiv(kStripColumns<Float>, kPanel), block.k + k, depth);
+    return CodeLines(p, block.matrix, block.column + column, CeilDiv(kStripColumns<Float>, kPanel),
+                     block.k + k, depth);
   }
 };
 
-// For PackedProduct, with the sum over N: the depth runs across panels, and the columns along K.
-template <int kBits>
-struct BackwardWeights {
-  const QuantizedProduct& p;
-  const Block& block;
-
+// The sum runs over N: the depth goes across panels, and the columns along K.
+struct BackwardWeights : Dequantizer {
   void Pack(Region region, Step<Float>* strip) const {
     const auto [n, depth, column, columns] = region;
     constexpr int kBlocks = CeilDiv(kStripColumns<Float>, kBlock);
-    const int64_t k = block.column + column;
-    int64_t blocks[kBlocks], groups[kBlocks];
-    for (int b = 0; b < kBlocks; ++b) {
-      blocks[b] = Min(k / kBlock + b, (p.columns - 1) / kBlock);
-      groups[b] = blocks[b] * kBlock / p.group_size;
-    }
+    const int64_t k = block.column + column, first = k / kBlock * kBlock;
+    const int64_t blocks = Min(kBlocks, CeilDiv(p.columns - first, kBlock));
+    // Columns beyond the last block are never stored.
+    F32 rows[kBlocks * kBlock];
+    for (int64_t i = blocks * kBlock; i < kBlocks * kBlock; ++i) rows[i] = F32{};
     for (int64_t step = 0; step < depth; step += kFloatLanes) {
-      const auto w = PanelVector<kBits>::At(p, block.matrix, block.k + n + step);
-      F32 rows[kBlocks * kBlock];
-      for (int b = 0; b < kBlocks; ++b) {
-        w.Dequantize(p, blocks[b], groups[b],
-                     [&](int j, F32 value) { rows[b * kBlock + j] = value; });
-      }
-      PackTransposed<Float>([&](int i, int64_t) { return rows[k % kBlock + i]; }, step, step + 1,
+      Write(block.k + n + step, first, blocks, rows, 1);
+      PackTransposed<Float>([&](int i, int64_t) { return rows[k - first + i]; }, step, step + 1,
                             strip);
     }
   }
 
   Upcoming Lines(Region region) const {
     const auto [n, depth, column, columns] = region;
-    return CodeLines<kBits>(p, block.matrix, block.k + n, CeilDiv(depth, kPanel),
-                            block.column + column, kStripColumns<Float>);
+    return CodeLines(p, block.matrix, block.k + n, CeilDiv(depth, kPanel), block.column + column,
+                     kStripColumns<Float>);
   }
 };
 
 template <class Weights>
 void AccumulatePacked(const Product& p, const Block& block, const void* x, Sums sums) {
-  PackedProduct<Float>(block, x, Weights{static_cast<const QuantizedProduct&>(p), block},
+  PackedProduct<Float>(block, x, Weights{{static_cast<const QuantizedProduct&>(p), block}},
                        kPackedSteps<Float>, sums);
 }
 
@@ -103,21 +105,34 @@ void UsePacked(ProductKernel& kernel) {
   kernel.accumulate = AccumulatePacked<Weights>;
 }
 
-template <class Method, int kRows>
+template <class Method, int kRows, bool kPlain = false>
 void UsePanels(ProductKernel& kernel) {
-  kernel.column_step = Method::Codes::kWidth * kFloatLanes;
+  kernel.column_step = Method::Tile::kWidth * kFloatLanes;
+  kernel.finest_step = kPanel;
   kernel.prepare = PrepareBlocks<typename Method::X>;
-  kernel.accumulate = AccumulatePanels<Method, kRows>;
+  kernel.accumulate = AccumulatePanels<Method, kRows, kPlain>;
 }
 
-template <int kBits, bool kZeroPoints>
-void UseFloats(ProductKernel& kernel, int64_t rows) {
-  constexpr Tile kTile = kFloatTiles.panel, kFlatTile = kFloatTiles.flat;
-  if (rows > kMaxPanelRows) return UsePacked<ForwardWeights<kBits>>(kernel);
-  if (rows > kFlatTile.rows) {
-    return UsePanels<FloatActivations<kBits, kTile.width, kZeroPoints>, kTile.rows>(kernel);
-  }
-  UsePanels<FloatActivations<kBits, kFlatTile.width, kZeroPoints>, kFlatTile.rows>(kernel);
+bool IsPlain(const QuantizedProduct& p) {
+  return !p.zero_point && !p.offset.values.data && !GroupCursor::IsSplit(p);
+}
+
+template <bool kZeroPoints>
+void UseFloats(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
+  constexpr Tile kTile = kFloatTiles.panel, kFlat = kFloatTiles.flat;
+  if (rows > kMaxPanelRows) return UsePacked<ForwardWeights>(kernel);
+  WithPacking(p.packing, [&](auto packed) {
+    using Packed = decltype(packed);
+    constexpr bool kHasOwn =
+        std::is_same_v<Packed, ByteCodes> || std::is_same_v<Packed, NibbleCodes>;
+    constexpr int kRows = kHasOwn ? kFlat.rows : kFlatRows;
+    if (rows <= kRows) {
+      using Method = FloatActivations<Packed, kFlat.width, kZeroPoints && !Packed::kIsIndex>;
+      return UsePanels<Method, kRows>(kernel);
+    }
+    using Read = std::conditional_t<kHasOwn, Packed, ByteCodes>;
+    UsePanels<FloatActivations<Read, kTile.width, kZeroPoints>, kTile.rows>(kernel);
+  });
 }
 
 template <template <int> class Method>
@@ -132,17 +147,30 @@ void UseIntegers(ProductKernel& kernel, int64_t columns) {
   UsePanels<Method<kTile.width>, kTile.rows>(kernel);
 }
 
+template <int kWidth>
+using ByteValues = WideValues<ByteCodes, kWidth>;
+
 void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
-  constexpr Tile kFlatTile = kIntTiles.flat;
-  if (p.bits == 4) {
-    if (rows > kMaxNibbleRows) return UseIntegers<UnpackedNibbles>(kernel, p.columns);
-    return UsePanels<NibbleCodes<kFlatTile.width>, kFlatTile.rows>(kernel);
-  }
-  UseIntegers<ByteCodes>(kernel, p.columns);
+  constexpr Tile kFlat = kIntTiles.flat;
+  WithPacking(p.packing, [&](auto packed) {
+    using Packed = decltype(packed);
+    using Flat =
+        std::conditional_t<Packed::kIsIndex || Packed::kBits == 8, WideValues<Packed, kFlat.width>,
+                           SmallValues<Packed, kFlat.width>>;
+    if (rows == 1 && IsPlain(p)) return UsePanels<Flat, 1, true>(kernel);
+    if constexpr (std::is_same_v<Packed, NibbleCodes>) {
+      if (rows <= kMaxFlatRows) return UsePanels<Flat, kFlat.rows>(kernel);
+      return UseIntegers<UnpackedNibbles>(kernel, p.columns);
+    } else if constexpr (!std::is_same_v<Packed, ByteCodes>) {
+      if (rows <= kFlatRows) return UsePanels<Flat, kFlatRows>(kernel);
+    }
+    UseIntegers<ByteValues>(kernel, p.columns);
+  });
 }
 
-template <int kBits>
-ProductKernel Choose(const QuantizedProduct& p, int64_t rows) {
+}  // namespace
+
+ProductKernel ChooseQuantized(const QuantizedProduct& p, int64_t rows) {
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(float);
   kernel.depth_step = kBlock;
@@ -152,17 +180,11 @@ ProductKernel Choose(const QuantizedProduct& p, int64_t rows) {
   if (p.quantize_x) {
     UseRounded(kernel, p, rows);
   } else if (!p.transpose_w) {
-    UsePacked<BackwardWeights<kBits>>(kernel);
+    UsePacked<BackwardWeights>(kernel);
   } else {
-    p.zero_point ? UseFloats<kBits, true>(kernel, rows) : UseFloats<kBits, false>(kernel, rows);
+    p.zero_point ? UseFloats<true>(kernel, p, rows) : UseFloats<false>(kernel, p, rows);
   }
   return kernel;
-}
-
-}  // namespace
-
-ProductKernel ChooseQuantized(const QuantizedProduct& p, int64_t rows) {
-  return p.bits == 8 ? Choose<8>(p, rows) : Choose<4>(p, rows);
 }
 
 }  // namespace bfc::cpu::BFC_ISA

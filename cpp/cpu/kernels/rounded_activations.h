@@ -6,17 +6,17 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-constexpr int kBlockSteps = kBlock / 4;
-
 // A block of x. Takes the same steps as `round_activations` in Python, so that both round every
 // value alike.
 template <int kPlanes>
 struct RoundedBlock {
   uint32_t words[kPlanes * kBlockSteps];
   float step;
-  float minus_sum;  // of the codes, for taking offsets and zero points out of a product
+  // Each is for the group that ends with that half of the block.
+  float minus_codes[2];  // their negated sum, for taking zero points out of a product
+  float sum[2];          // of the values, for offsets to multiply
 
-  BFC_INLINE void Set(const float* x) {
+  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
     // Compared as integers, NaN is larger than infinity, and so is never lost.
     const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
     I32 sizes = {};
@@ -25,103 +25,163 @@ struct RoundedBlock {
     }
     const int32_t bits = Reduce(sizes, larger);
     if (bits >= 0x7f800000) {
-      *this = {{}, __builtin_nanf(""), 0};
+      *this = {{}, __builtin_nanf(""), {}, {}};
       return;
     }
     const float largest = LoadBits<float>(&bits), inverse = largest > 1e-36f ? 127 / largest : 0;
-    F32 sum = {};
+    F32 halves[2] = {};
     int32_t codes[kBlock];
     BFC_UNROLL for (int i = 0; i < kBlock; i += kFloatLanes) {
       const F32 rounded = RoundToEven(Load<float>(x + i) * inverse);
       Store(codes + i, __builtin_convertvector(rounded, I32));
-      sum += rounded;
+      halves[2 * i / kBlock] += rounded;
     }
     int8_t bytes[kBlock];
     for (int i = 0; i < kBlock; ++i) bytes[i] = codes[i];
     __builtin_memcpy(words, bytes, kBlock);
     step = largest * static_cast<float>(1.0 / 127);
-    minus_sum = -SumLanes(sum);
+    const bool is_split = GroupCursor::IsSplit(p);
+    minus_codes[0] = is_split ? -SumLanes(halves[0]) : 0;
+    minus_codes[1] = -SumLanes(is_split ? halves[1] : halves[0] + halves[1]);
+    BFC_UNROLL for (int half = 0; half < 2; ++half) sum[half] = -minus_codes[half] * step;
   }
 };
 
 // These integers stay below 2^24, so floats hold them exactly.
 BFC_INLINE F32 ToFloats(U32 totals) { return __builtin_convertvector(I32(totals), F32); }
 
-// Takes any zero points out of the sums, and applies the steps of x.
-template <class X, int kRows, int kWidth>
-BFC_INLINE void FinishTile(const X* x, const F32* zeros, F32 (&tile)[kRows][kWidth]) {
-  if (zeros) {
-    Fill(tile, [&](int r, int v) { return Madd(zeros[v], Splat(x[r].minus_sum), tile[r][v]); });
-  }
-  Fill(tile, [&](int r, int v) { return tile[r][v] * x[r].step; });
+// What the methods share: the walk over a block's steps and groups. A method gives `Start(x, half,
+// v)`, the sums at the start of the group that ends with that half; `Step<step>(x, sums)`; and
+// `Totals(sums)`, which are the exact products as int32.
+template <int kRows, class Method, class Add>
+BFC_INLINE void MultiplyIntegers(const Method& method, const typename Method::X* x, Add add) {
+  constexpr int kWidth = Method::Tile::kWidth;
+  U32 sums[kRows][kWidth];
+  const auto start = [&](int half) BFC_INLINE_LAMBDA {
+    Fill(sums, [&](int r, int v) { return method.Start(x[r], half, v); });
+  };
+  const auto finish = [&](int half) BFC_INLINE_LAMBDA {
+    F32 tile[kRows][kWidth];
+    Fill(tile, [&](int r, int v) { return ToFloats(method.Totals(sums[r][v])); });
+    if (const auto* zeros = method.w.zeros) {
+      Fill(tile, [&](int r, int v) {
+        return Madd(zeros[half][v], Splat(x[r].minus_codes[half]), tile[r][v]);
+      });
+    }
+    Fill(tile, [&](int r, int v) { return tile[r][v] * x[r].step; });
+    add(half, tile);
+  };
+  const auto step = [&](auto number) BFC_INLINE_LAMBDA { method.template Step<number>(x, sums); };
+  start(!method.w.is_split);
+  ForSteps<0, kBlockSteps / 2>(step);
+  if (method.w.is_split) finish(0), start(1);
+  ForSteps<kBlockSteps / 2, kBlockSteps>(step);
+  finish(1);
 }
 
 struct ByteBlock : RoundedBlock<kParts<IntKind>> {
-  uint32_t start;  // for the sums: it cancels the excess
+  uint32_t start[2];  // for the sums: it cancels the excess
 
-  BFC_INLINE void Set(const float* x) {
-    RoundedBlock::Set(x);
-    start = -Excess(reinterpret_cast<const int8_t*>(words), kBlock);
+  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
+    RoundedBlock::Set(p, x);
+    const auto* codes = reinterpret_cast<const int8_t*>(words);
+    start[0] = GroupCursor::IsSplit(p) ? -Excess(codes, kBlock / 2) : 0;
+    start[1] = -Excess(codes, kBlock) - start[0];
     SplitX<IntKind>(words, kBlockSteps, kBlockSteps);
   }
 };
 
-template <int kWidth>
-struct ByteCodes {
-  using Codes = TileCodes<8, kWidth>;
+// For values that may take all of an int8: 8-bit codes, and tables.
+template <class Packed, int kWidth>
+struct WideValues {
+  using Tile = TileCodes<Packed, kWidth>;
   using X = ByteBlock;
 
-  const Codes w;
+  const Tile w;
 
-  template <int kRows>
-  BFC_INLINE void Multiply(const X* x, F32 (&tile)[kRows][kWidth]) const {
-    U32 sums[kRows][kWidth];
-    Fill(sums, [&](int r, int) { return Splat(x[r].start); });
-    BFC_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
-      MultiplyTile<IntKind>([&](int r) { return SplatX<IntKind>(x[r].words + step, kBlockSteps); },
-                            [&](int v) { return IntWeights(w.Words(v, step)); }, sums);
-    }
-    Fill(tile, [&](int r, int v) { return ToFloats(sums[r][v]); });
-    FinishTile(x, w.zeros, tile);
+  BFC_INLINE U32 Start(const X& x, int half, int) const { return Splat(x.start[half]); }
+  BFC_INLINE U32 Totals(U32 sums) const { return sums; }
+
+  template <int kStep, int kRows>
+  BFC_INLINE void Step(const X* x, U32 (&sums)[kRows][kWidth]) const {
+    const auto values = [&](int v) BFC_INLINE_LAMBDA {
+      return IntWeights(Packed::template Values<kStep>(w.Words(v), w.table));
+    };
+    MultiplyTile<IntKind>([&](int r) { return SplatX<IntKind>(x[r].words + kStep, kBlockSteps); },
+                          values, sums);
+  }
+
+  template <int kRows, class Add>
+  BFC_INLINE void Multiply(const X* x, Add add) const {
+    MultiplyIntegers<kRows>(*this, x, add);
   }
 };
 
-// A step's codes, a byte each. Flipping a code's top bit adds 8, which makes it unsigned.
-template <class Codes>
-BFC_INLINE U32 UnsignedNibbles(const Codes& w, int v, int step) {
-  return (w.Words(v, step / 2) ^ 0x88888888) >> (step % 2 * 4) & 0x0f0f0f0f;
-}
+// `kBits` is that of the codes, which the method multiplies with kHalfRange added.
+template <int kBits>
+struct SmallBlock : RoundedBlock<1> {
+  uint32_t start[2];  // for the sums: it takes that out again
 
-// For a few rows: 4-bit codes are unpacked in registers, as they are used.
-template <int kWidth>
-struct NibbleCodes {
-  using Codes = TileCodes<4, kWidth>;
-  using X = RoundedBlock<1>;
+  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
+    RoundedBlock::Set(p, x);
+    BFC_UNROLL for (int half = 0; half < 2; ++half) {
+      start[half] = static_cast<int32_t>(minus_codes[half]) * (1 << (kBits - 1));
+    }
+  }
+};
 
-  const Codes w;
+// For a few rows and up to 7 bits: codes are unpacked in registers, as they are used.
+template <class Packed, int kWidth>
+struct SmallValues {
+  using Tile = TileCodes<Packed, kWidth>;
+  using X = SmallBlock<Packed::kBits>;
+  // Sums of 16 bits hold this many steps, and are then added to those of 32.
+  static constexpr int kRun = Max(kBlockSteps >> (Packed::kBits - 4), 1);
+
+  const Tile w;
 
   static BFC_INLINE U32 MultiplyAdd(U32 w, U32 x, U32 sums) { return NibbleMadd(w, x, sums); }
 
-  template <int kRows>
-  BFC_INLINE void Multiply(const X* x, F32 (&tile)[kRows][kWidth]) const {
-    U32 sums[kRows][kWidth];
-    Clear(sums);
-    BFC_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
-      MultiplyTile<NibbleCodes>([&](int r) { return Splat(x[r].words[step]); },
-                                [&](int v) { return UnsignedNibbles(w, v, step); }, sums);
-    }
-    Fill(tile, [&](int r, int v) {
-      const F32 offset = w.zeros ? w.zeros[v] + 8 : Splat(8.0f);
-      return Madd(offset, Splat(x[r].minus_sum), ToFloats(NibbleTotals(sums[r][v]))) * x[r].step;
-    });
+  template <int kRows, class Add>
+  BFC_INLINE void Multiply(const X* x, Add add) const {
+    U32 narrow[kRows][kWidth];
+    MultiplyIntegers<kRows>(Walk<kRows>{w, narrow}, x, add);
   }
+
+  template <int kRows>
+  struct Walk {
+    using Tile = SmallValues::Tile;
+    using X = SmallValues::X;
+
+    const Tile& w;
+    U32 (&narrow)[kRows][kWidth];
+
+    BFC_INLINE U32 Start(const X& x, int half, int) const { return Splat(x.start[half]); }
+    BFC_INLINE U32 Totals(U32 sums) const { return sums; }
+
+    template <int kStep>
+    BFC_INLINE void Step(const X* x, U32 (&sums)[kRows][kWidth]) const {
+      const auto multiply = [&](auto& to) BFC_INLINE_LAMBDA {
+        MultiplyTile<SmallValues>(
+            [&](int r) { return Splat(x[r].words[kStep]); },
+            [&](int v) BFC_INLINE_LAMBDA { return Packed::template Unsigned<kStep>(w.Words(v)); },
+            to);
+      };
+      if constexpr (kNibbleSumBits == 32) return multiply(sums);
+      if (kStep % kRun == 0 || (kStep == 4 && w.is_split)) Clear(narrow);
+      multiply(narrow);
+      if (kStep % kRun == kRun - 1 || (kStep == 3 && w.is_split)) {
+        Fill(sums, [&](int r, int v) { return sums[r][v] + NibbleTotals(narrow[r][v]); });
+      }
+    }
+  };
 };
 
-constexpr uint32_t kOffsets = 0x01010101u * kUnsignedOffset;
+constexpr uint32_t kOffsets = kEachByte * kUnsignedOffset;
 
 struct UnsignedBlock : RoundedBlock<1> {
-  BFC_INLINE void Set(const float* x) {
-    RoundedBlock::Set(x);
+  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
+    RoundedBlock::Set(p, x);
     for (uint32_t& word : words) word ^= kOffsets;
   }
 };
@@ -130,36 +190,39 @@ struct UnsignedBlock : RoundedBlock<1> {
 // memory, so here x is the unsigned one.
 template <int kWidth>
 struct UnpackedNibbles {
-  using Codes = TileCodes<4, kWidth>;
+  using Tile = TileCodes<NibbleCodes, kWidth>;
   using X = UnsignedBlock;
 
+  const Tile w;
   U32 codes[kBlockSteps][kWidth];
-  U32 start[kWidth];  // for the sums: it cancels the offsets
-  const F32* zeros;
+  U32 start[2][kWidth];  // for the sums: it cancels the offsets
 
-  explicit BFC_INLINE UnpackedNibbles(const Codes& w) : zeros(w.zeros) {
+  explicit BFC_INLINE UnpackedNibbles(const Tile& tile) : w(tile) {
     BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-      U8 minus_sum = {};  // Eight codes fit in a byte.
-      BFC_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
-        const U8 code = U8(UnsignedNibbles(w, v, step)) - 8;
-        codes[step][v] = U32(code), minus_sum -= code;
-      }
-      start[v] = NibbleMadd(Splat(kOffsets), U32(minus_sum), U32{});
+      U8 minus_sums[2] = {};  // Eight codes fit in a byte.
+      ForSteps<0, kBlockSteps>([&](auto step) BFC_INLINE_LAMBDA {
+        codes[step][v] = NibbleCodes::Values<step>(w.Words(v), w.table);
+        minus_sums[step / 4] -= U8(codes[step][v]);
+      });
+      const auto offsets = [](U8 sums) { return NibbleMadd(Splat(kOffsets), U32(sums), U32{}); };
+      if (w.is_split) start[0][v] = offsets(minus_sums[0]);
+      start[1][v] = offsets(w.is_split ? minus_sums[1] : minus_sums[0] + minus_sums[1]);
     }
   }
 
   static BFC_INLINE U32 MultiplyAdd(U32 w, U32 x, U32 sums) { return NibbleMadd(x, w, sums); }
+  BFC_INLINE U32 Start(const X&, int half, int v) const { return start[half][v]; }
+  BFC_INLINE U32 Totals(U32 sums) const { return NibbleTotals(sums); }
 
-  template <int kRows>
-  BFC_INLINE void Multiply(const X* x, F32 (&tile)[kRows][kWidth]) const {
-    U32 sums[kRows][kWidth];
-    Fill(sums, [&](int, int v) { return start[v]; });
-    BFC_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
-      MultiplyTile<UnpackedNibbles>([&](int r) { return Splat(x[r].words[step]); },
-                                    [&](int v) { return codes[step][v]; }, sums);
-    }
-    Fill(tile, [&](int r, int v) { return ToFloats(NibbleTotals(sums[r][v])); });
-    FinishTile(x, zeros, tile);
+  template <int kStep, int kRows>
+  BFC_INLINE void Step(const X* x, U32 (&sums)[kRows][kWidth]) const {
+    MultiplyTile<UnpackedNibbles>([&](int r) { return Splat(x[r].words[kStep]); },
+                                  [&](int v) { return codes[kStep][v]; }, sums);
+  }
+
+  template <int kRows, class Add>
+  BFC_INLINE void Multiply(const X* x, Add add) const {
+    MultiplyIntegers<kRows>(*this, x, add);
   }
 };
 

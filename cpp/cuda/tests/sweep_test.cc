@@ -79,7 +79,7 @@ class Mirror {
 
   void Move(QuantizedProduct& p) {
     Move(p, p.panels * p.words * kPanel);
-    Move(p.scale, p.stack * p.panels * p.scale_groups * kPanel, 4);
+    Move(p.scale.values.data, p.stack * p.panels * p.scale_groups * kPanel, 4);
     Move(p.zero_point, p.stack * p.panels * p.scale_groups * kPanel, 1);
   }
 
