@@ -71,7 +71,7 @@ def apply(
     if sharding := mesh_types.checked(name, out_sharding, row_shape + layout.n_shape):
         names = mesh_types.axes_in(sharding)
         names[len(rows) :] = [mesh_types.flattened(names[len(rows) :], layout.n_shape)]
-        options["out_sharding"] = mesh_types.named(sharding.mesh, names)
+        options["out_sharding"] = mesh_types.with_axes(sharding, names)
     y = QuantizedProduct.apply(
         operands,
         (dtype, rows + n),
