@@ -182,6 +182,21 @@ def test_explain_does_not_count_weights_that_are_copied_first():
     )
 
 
+def test_explain_does_not_count_activations_as_weights():
+    def model(table, w, ids):
+        h = jnp.take(table, ids, axis=0)
+        keys = lax.scan(lambda c, _: (c, c @ h.T), h @ w, length=2)[1]
+        return keys, h @ h.T
+
+    params = shapes(table=(48, 32), w=(32, 32))
+    assert [row.nbytes for row in bfc.explain(model, *params.values(), IDS[0])] == [4096, 0, 0]
+    table, w = (
+        bfc.quantize(normal(*p.shape), transpose_w=t)
+        for p, t in zip(params.values(), (True, False), strict=True)
+    )
+    assert bfc.explain(bfc.accelerate(model, as_arrays=True), table, w, IDS[0]).share_in_place == 1
+
+
 def shapes(**sizes):
     return {name: jax.ShapeDtypeStruct(shape, F32) for name, shape in sizes.items()}
 

@@ -79,6 +79,14 @@ def functions(eqn: JaxprEqn) -> list[Any]:
     return [item for item in found if isinstance(item, Jaxpr | ClosedJaxpr)]
 
 
+def equations_inside(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations of the functions that `eqn` holds, at any depth."""
+    for function in functions(eqn):
+        for inner in opened(function)[0].eqns:
+            yield inner
+            yield from equations_inside(inner)
+
+
 def frames(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
     """The files and lines that led to the equation, innermost first."""
     traceback: Any = eqn.source_info.traceback

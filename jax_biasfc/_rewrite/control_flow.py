@@ -67,7 +67,7 @@ def _traced(
 
 def _jit(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     # It may place its arguments anew, which a view of an array would go behind.
-    values = [v if v.is_lazy else Value(v.array, origin=v.origin) for v in operands]
+    values = [v if v.is_lazy else v.replace(direct=None, stored=None) for v in operands]
     function = _traced(inside, jax_compat.functions(eqn)[0], values)
     return jax_compat.rebind_jit(eqn, function, _behind(values), _arrays(values))
 
@@ -86,7 +86,7 @@ def _custom_rule(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[A
 
 def _checkpoint(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     if jax_compat.is_behind_barrier(eqn):  # It would keep alive the operands that go unused.
-        operands = [v if v.is_lazy else Value(v.array, origin=v.origin) for v in operands]
+        operands = [v if v.is_lazy else v.replace(direct=None, stored=None) for v in operands]
     function = _traced(inside, jax_compat.functions(eqn)[0], operands)
     return jax_compat.rebind_checkpoint(
         eqn, function, _behind(operands), _arrays(operands), products.seeing_dots
@@ -158,7 +158,9 @@ def _shard_map(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Arr
 
     def body(arrays: list[Any], views: list[Any]) -> list[Array]:
         inputs = [
-            Value(array, None, part and part.local(view), sharded.origin(value, part))
+            Value(
+                array, None, part and part.local(view), sharded.origin(value, part), value.is_fixed
+            )
             for array, view, part, value in zip(arrays, views, parts, operands, strict=True)
         ]
         return inside.run(jax_compat.functions(eqn)[0], inputs)

@@ -1,7 +1,7 @@
 """`Graph`: which equations of a jaxpr make and use each value."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -60,14 +60,6 @@ class Graph:
             user is None or user in eqns or self.position[user] > self.position[last]
             for user in users
         )
-
-
-def equations_inside(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equations of the functions that `eqn` holds, at any depth."""
-    for function in jax_compat.functions(eqn):
-        for inner in jax_compat.opened(function)[0].eqns:
-            yield inner
-            yield from equations_inside(inner)
 
 
 def returned_arguments(function: Any) -> dict[int, int]:

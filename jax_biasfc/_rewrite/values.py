@@ -15,6 +15,9 @@ from jax_biasfc._rewrite import sources
 from jax_biasfc._rewrite.views import View
 
 _REARRANGING = ("transpose", "convert_element_type", "stop_gradient", *jax_compat.RESHAPES)
+_STATIC = {"static": True}
+# Their results are no copy of weights, whatever their operands are.
+_MIXING = ("dot_general", "ragged_dot", "conv_general_dilated", "gather", *jax_compat.UPDATES)
 FOLLOWED = (*_REARRANGING, *jax_compat.SLICES, *jax_compat.MARKS)
 
 
@@ -43,20 +46,20 @@ class Value:
     direct: View | None = None
     # From still earlier, such as before it was sliced out of a stack. It is only ever read.
     stored: View | None = None
-    # "given" is an argument or a loop's constant. Only that is read as a stack: a kernel that reads
-    # an array which is also updated, such as a key-value cache, makes XLA copy all of it.
-    # "copy" was computed from a given array, entry by entry.
-    origin: Literal["given", "copy"] | None = dataclasses.field(
-        default=None, metadata={"static": True}
-    )
+    # For `explain`: "given" is an argument, and "copy" was computed from one, entry by entry.
+    # Anything else counts as an activation.
+    origin: Literal["given", "copy"] | None = dataclasses.field(default=None, metadata=_STATIC)
+    # Whether it is an argument or a loop's constant. Only then is it read as a stack: a kernel that
+    # reads an array which is also updated, such as a key-value cache, makes XLA copy all of it.
+    is_fixed: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @classmethod
     def given(cls, argument: Any) -> Self:
         if not sources.is_source(argument):
-            return cls(argument, origin="given")
+            return cls(argument, origin="given", is_fixed=True)
         if 0 in argument.shape:
             return cls(jax.numpy.zeros(argument.shape, argument.dtype))
-        return cls(None, stored=sources.view_of(argument), origin="given")
+        return cls(None, stored=sources.view_of(argument), origin="given", is_fixed=True)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -81,7 +84,7 @@ class Value:
 
     def constant(self) -> Self:
         """The value as every step of a loop sees it."""
-        value = self.shared().replace(origin=self.origin or "given")
+        value = self.shared().replace(is_fixed=True)
         if (view := value.direct) is None or mesh_types.mesh_of(view.source).explicit_axes:
             return value
         # If it were reshaped inside the loop, a gradient might save a copy for each step.
@@ -91,7 +94,7 @@ class Value:
         """The slice `array` that a scan takes of this value, and whose type is `aval`."""
         has_view = self.is_lazy or (_has_view(jax.typeof(self.array)) and aval.ndim > 1)
         view = self.best.picked(0, index) if has_view else None
-        return Value(array, None, view, self.origin or "given")
+        return Value(array, None, view, self.origin, is_fixed=True)
 
 
 def _is_matrix(aval: Any) -> bool:
@@ -150,33 +153,43 @@ def follow(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -
         return [Value(y, origin=_origin(eqn, operands, y)) for y in results]
     first = operands[0]
     if name in jax_compat.SLICES:
-        is_followed = first.origin == "given" and _may_be_weights(eqn.outvars[0].aval)
+        is_followed = first.is_fixed and _may_be_weights(eqn.outvars[0].aval)
         views = _slices(eqn, first.best, operands[1:]) if is_followed else [None] * len(results)
-        pairs = zip(results, views, strict=True)
-        return [Value(y, None, v, "given" if v else first.origin and "copy") for y, v in pairs]
+        return [
+            first.replace(array=y, direct=None, stored=view)
+            if view
+            else Value(y, origin=first.origin and "copy")
+            for y, view in zip(results, views, strict=True)
+        ]
     if name in jax_compat.MARKS:
         # The others say where or whether an array is kept, which a view would go behind.
         stored = (first.stored or first.direct) if name == "pvary" else None
         if len(results) > 1:
             return [Value(y) for y in results]
         is_copy = first.origin and not stored and (first.stored or first.direct)
-        return [Value(results[0], None, stored, "copy" if is_copy else first.origin)]
+        return [
+            Value(results[0], None, stored, "copy" if is_copy else first.origin, first.is_fixed)
+        ]
     stored = first.stored and _rearranged(eqn, first.stored)
     direct = _rearranged(eqn, first.differentiable)
     if direct and name == "stop_gradient":
         direct = first.direct and direct.replace(source=lax.stop_gradient(direct.source))
     elif not (stored or (direct and not first.stored)):
-        return [Value(results[0], direct, None, _origin(eqn, operands, results[0]))]
-    return [Value(results[0], direct, stored, first.origin)]
+        return [Value(results[0], direct, None, _origin(eqn, operands, results[0]), first.is_fixed)]
+    return [first.replace(array=results[0], direct=direct, stored=stored)]
 
 
 def _origin(eqn: JaxprEqn, operands: Sequence[Value], result: Array) -> Literal["copy"] | None:
     """Whether a result is weights that were computed anew, such as `2 * w`."""
-    name, aval = jax_compat.kind(eqn), jax.typeof(result)
-    if name in ("dot_general", *jax_compat.UPDATES) or not _is_matrix(aval):
+    aval = jax.typeof(result)
+    if not any(value.origin for value in operands) or not _is_matrix(aval):
         return None
-    if name == "gather":  # Rows of a table are activations. Matrices of a stack are weights.
-        return "copy" if operands[0].origin and avals_of(eqn)[0].ndim > 2 else None
+    for inner in (eqn, *jax_compat.equations_inside(eqn)):
+        name = jax_compat.kind(inner)
+        if name == "gather" and avals_of(inner)[0].ndim > 2:  # It takes matrices from a stack.
+            return "copy" if operands[0].origin else None
+        if name in _MIXING or name.startswith("jax_biasfc"):
+            return None
     # Activations meet given arrays too, such as a mask or a residual, and are no copy of them.
     large = [
         value.origin

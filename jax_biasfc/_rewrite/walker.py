@@ -199,7 +199,7 @@ class Walker:
             self._note(_left_alone(eqn, f"no kernel computes a {kind}"), eqn)
         if self.rows is not None:
             with self._inside(eqn):
-                for inner in graph.equations_inside(eqn):
+                for inner in jax_compat.equations_inside(eqn):
                     self._note(_left_alone(inner, f"it is inside {kind}"), inner)
         pairs = zip(operands, eqn.invars, strict=True)
         arrays = [self._array(value, atom.aval, eqn) for value, atom in pairs]
@@ -235,7 +235,7 @@ def _is_inlined(eqn: JaxprEqn) -> bool:
 
 def _is_worth_entering(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
     """Whether a pattern may match inside it, or a view may come out of it."""
-    inside = [jax_compat.kind(inner) for inner in graph.equations_inside(eqn)]
+    inside = [jax_compat.kind(inner) for inner in jax_compat.equations_inside(eqn)]
     if _is_inlined(eqn) and inside and inside[-1] in values.FOLLOWED:
         return True
     kinds = set(inside)

@@ -24,7 +24,7 @@ _SMALL = 1 << 14  # entries; a table below this is widened in a few microseconds
 
 
 def _is_narrow_table(value: Value) -> bool:
-    if value.is_lazy or value.origin != "given":
+    if value.is_lazy or not value.is_fixed:
         return False
     aval = jax.typeof(value.array)
     if not isinstance(aval, jax.core.ShapedArray) or aval.ndim != 2 or not values.is_static(aval):
