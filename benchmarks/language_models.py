@@ -1,7 +1,7 @@
 """Tokens a second of whole language models, beside the best plain-JAX decoder in the same run.
 
 Run `python -m benchmarks.language_models` from the repository root on an idle machine. It needs
-the gpt2 extra, and downloads GPT-2 once. `--suites perplexity` measures quality instead.
+the llama extra, and downloads GPT-2 once. `--suites perplexity` measures quality instead.
 """
 
 import argparse
@@ -20,10 +20,10 @@ import numpy as np
 from jax import Array
 
 import jax_biasfc as bfc
-from examples import gpt2
+from examples import gpt2, llama
 from examples.gpt2 import Params
 
-from . import llama, machine
+from . import machine
 from .contenders.jnp import MAX_ROWS, products
 from .tasks import LAYOUTS, Task
 from .timing import clock, paired
@@ -33,6 +33,29 @@ CASES = {"batch-1": (1, 1), "batch-8": (8, 1), "prompt-128": (1, 128)}
 FLOATS = {"float32": "f32", "bf16": "bf16"}  # the example's names, and those of the tasks
 FINALISTS = 2  # plain spellings that get a whole decoder, after a heat on their products alone
 SUITES = ("gpt2", "llama", "training", "perplexity")
+SMOLLM2 = llama.Config(kv_heads=3, frequencies=tuple(llama.frequencies(1e5, 64).tolist()))
+
+
+def random_llama(
+    config: llama.Config = SMOLLM2,
+    blocks: int = 30,
+    width: int = 576,
+    inner: int = 1536,
+    vocabulary: int = 49152,
+) -> Params:
+    """Float32 weights for the example's model, by default in the shapes of SmolLM2-135M."""
+    random, shared = np.random.default_rng(0), config.kv_heads * config.head_size
+    outputs = {"q": width, "k": shared, "v": shared, "o": width, "gate": inner, "up": inner}
+
+    def matrix(n: int, k: int) -> Array:
+        return jnp.asarray((random.random((n, k), np.float32) - 0.5) * k**-0.5)
+
+    def block() -> Params:
+        rest = {"norm1": jnp.ones(width), "norm2": jnp.ones(width), "down": matrix(width, inner)}
+        return {name: matrix(n, width) for name, n in outputs.items()} | rest
+
+    ends = {"embedding": matrix(vocabulary, width), "norm": jnp.ones(width)}
+    return ends | {"blocks": [block() for _ in range(blocks)]}
 
 
 class Model(NamedTuple):
@@ -134,7 +157,8 @@ def _compile(model: Model, shape: tuple[int, int], decoder: Decoder) -> Callable
 
     tokens, start = np.arange(100, 100 + np.prod(shape), dtype=np.int32).reshape(shape), np.int32(0)
     cache = model.empty_cache(decoder.params, shape[0], LENGTH)
-    jitted = jax.jit(bfc.accelerate(step) if decoder.is_ours else step, donate_argnums=2)
+    fun = bfc.accelerate(step, as_arrays=True) if decoder.is_ours else step
+    jitted = jax.jit(fun, donate_argnums=2)
     compiled = jitted.lower(decoder.params, tokens, cache, start).compile()
 
     def call() -> np.ndarray:
@@ -175,10 +199,10 @@ def _race(title: str, model: Model, decoders: list[Decoder], shape: tuple[int, i
 
 def _training() -> None:
     print("\nGradient through a scan of 8 Llama-style blocks: ms plain, ms accelerated, ratio")
-    master = llama.init(blocks=8, vocabulary=2048)
+    master = random_llama(blocks=8, vocabulary=2048)
 
     def loss(params: Params, tokens: Array) -> Array:
-        logits = gpt2.dense(llama.hidden(params, tokens, None, 0)[0], params["embedding"])
+        logits = llama.logits(params, llama.hidden(SMOLLM2, params, tokens)[0])
         targets = jnp.roll(tokens, -1, 1)[..., None]
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), targets, -1).mean()
 
@@ -239,7 +263,9 @@ def main() -> None:
             _perplexity(*load())
         else:
             if suite == "llama":
-                model = Model(llama.init(), llama.hidden, llama.empty_cache, can_scan=True)
+                hidden = functools.partial(llama.hidden, SMOLLM2)
+                empty_cache = functools.partial(llama.empty_cache, SMOLLM2)
+                model = Model(random_llama(), hidden, empty_cache, can_scan=True)
             else:
                 config, params, _ = load()
                 hidden = functools.partial(gpt2.hidden, config)

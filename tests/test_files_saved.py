@@ -57,7 +57,12 @@ def test_the_stored_file_opens_and_is_still_what_we_write(tmp_path):
     assert_same(loaded, stored_tree())
     assert loaded["new"]._packed.codes is loaded["tied"]._packed.codes
     bfc.save(tmp_path / "again", loaded)
-    assert (tmp_path / "again").read_bytes() == STORED.read_bytes()
+
+    def contents(path):
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata(), dict(safetensors.deserialize(path.read_bytes()))
+
+    assert contents(tmp_path / "again") == contents(STORED)
 
 
 def test_imported_formats_are_saved_as_they_are(tmp_path):

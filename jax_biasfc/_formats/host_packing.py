@@ -36,17 +36,20 @@ def _store(panels: Any, values: Any) -> None:
 def _words(packing: Packing, steps: Any) -> Any:
     """`packing.pack` for `[blocks, STEPS, any size]`, in place, which is faster."""
     stored = steps.view(np.uint8) + packing.bias if packing.bias else steps.view(np.uint8)
-    words = np.zeros((len(steps), packing.bits, steps.shape[2]), np.uint8)
-    field = np.empty((len(steps), steps.shape[2]), np.uint8)
+    words = np.empty((len(steps), packing.bits, steps.shape[2]), np.uint8)
+    spare, begun = np.empty_like(words[:, 0]), set()
     for step, fields in enumerate(packing.steps):
         low = 0
         for word, shift, width in fields:
-            if shift >= low:  # NumPy multiplies bytes much faster than it shifts them left.
-                np.multiply(stored[:, step], 2 ** (shift - low), out=field)
-            else:
-                np.right_shift(stored[:, step], low - shift, out=field)
-            field &= (2**width - 1) << shift
-            words[:, word] |= field
+            field, moved = spare if word in begun else words[:, word], stored[:, step]
+            if shift > low:  # NumPy multiplies bytes much faster than it shifts them left.
+                moved = np.multiply(moved, 2 ** (shift - low), out=field)
+            elif shift < low:
+                moved = np.right_shift(moved, low - shift, out=field)
+            np.bitwise_and(moved, (2**width - 1) << shift, out=field)
+            if word in begun:
+                words[:, word] |= field
+            begun.add(word)
             low += width
     return words
 
