@@ -41,12 +41,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jax_biasfc import equinox as equinox
+    from jax_biasfc import keras as keras
     from jax_biasfc import linen as linen
     from jax_biasfc import nnx as nnx
 
 
 def __getattr__(name: str) -> ModuleType:
-    # Flax and Equinox are optional, and slow to import.
-    if name in ("equinox", "linen", "nnx"):
+    # These libraries are optional, and slow to import.
+    if name in ("equinox", "keras", "linen", "nnx"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

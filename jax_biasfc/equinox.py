@@ -1,10 +1,10 @@
 """Faster and quantized layers for Equinox models."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import selection
+from jax_biasfc._frameworks import selection, traced
 
 with extras.needing("equinox", __name__):
     from jax_biasfc._frameworks import equinox_layers, equinox_models
@@ -27,15 +27,28 @@ def accelerate(model: _Model) -> _Model:
 
 
 def quantize(
-    model: _Model, *, exclude: Iterable[str] = (), embedding_bits: int = 8, **quantize_options: Any
+    model: _Model,
+    *,
+    example: tuple[Any, ...] | None = None,
+    method: str | Callable[..., Any] | None = None,
+    calibration: Sequence[tuple[Any, ...]] | None = None,
+    bits_per_weight: float | None = None,
+    exclude: Iterable[str] = (),
+    embedding_bits: int = 8,
+    **quantize_options: Any,
 ) -> _Model:
-    """A copy of `model`, accelerated, whose weights and embeddings are `QuantizedWeights`. Lossy.
+    """A copy of `model`, ready to call, whose weights are `QuantizedWeights`. Lossy.
 
-    The arguments are those of `bfc.nnx.quantize`. To restore a saved model, take its structure
-    from `eqx.filter_eval_shape(lambda: quantize(Model(...)))`.
+    With `example` or `calibration` it traces the model, and quantizes the weights of every product
+    and lookup. Without, it converts `Linear` and `Embedding`. The arguments are those of
+    `bfc.nnx.quantize`.
     """
     op = "equinox.quantize"
     equinox_models.check(op, model)
+    call = traced.model_call(op, model, example, method, calibration)
     uses = list(equinox_models.uses(model))
-    weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
-    return equinox_models.installed(model, weights)
+    if call is None and bits_per_weight is None:
+        weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
+        return equinox_models.installed(model, weights)
+    options = traced.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
+    return traced.quantize_module(op, model, call, uses, exclude, options, {})

@@ -1,10 +1,10 @@
 """Faster and quantized layers for Flax NNX models."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import selection
+from jax_biasfc._frameworks import selection, traced
 
 with extras.needing("flax", __name__):
     from jax_biasfc._frameworks import nnx_layers, nnx_models
@@ -28,25 +28,43 @@ def accelerate(model: _Model) -> _Model:
 
 
 def quantize(
-    model: _Model, *, exclude: Iterable[str] = (), embedding_bits: int = 8, **quantize_options: Any
+    model: _Model,
+    *,
+    example: tuple[Any, ...] | None = None,
+    method: str | Callable[..., Any] | None = None,
+    calibration: Sequence[tuple[Any, ...]] | None = None,
+    bits_per_weight: float | None = None,
+    exclude: Iterable[str] = (),
+    embedding_bits: int = 8,
+    **quantize_options: Any,
 ) -> _Model:
-    """A copy of `model`, accelerated, whose kernels and embeddings are `QuantizedWeights`. Lossy.
+    """A copy of `model`, ready to call, whose weights are `QuantizedWeights`. Lossy.
 
-    To restore a saved one, take its structure from `nnx.eval_shape(lambda: quantize(Model(...)))`.
+    With `example` or `calibration` it traces the model, and quantizes the weights of every product
+    and lookup, other than `LoRAParam`s. Without, it converts `Linear`, `LinearGeneral` and `Embed`.
+    A `UserWarning` lists the matrices that it left, unless `exclude` names them.
 
     Args:
+        example: a tuple of the model's arguments. Arrays may be abstract.
+        method: what to trace in place of `__call__`: a method's name, or a function of the model
+            and the arguments.
+        calibration, bits_per_weight: as in `bfc.quantize_params`.
         exclude: globs of dotted paths, such as `"blocks.*.attention"`. What lies at or under
             them keeps its weights, as do weights that are tied to those.
         embedding_bits: the bits of embeddings, which `bits` does not set: as an output layer,
-            an embedding suffers most from 4 bits.
+            an embedding suffers most from 4 bits. Tracing or a budget chooses them itself.
         quantize_options: `bits`, `group_size`, `zero_point`, `scale_dtype`, `offset`, `table` and
             `quantize_activations`, as in `bfc.quantize`.
-
-    A `UserWarning` lists the matrices that it could not convert, unless `exclude` names them.
     """
     op = "nnx.quantize"
-    model = nnx_models.accelerated(op, model)
-    uses = nnx_models.uses(model)
-    weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
-    nnx_models.install(model, weights)
-    return model
+    nnx_models.check(op, model)
+    call = traced.model_call(op, model, example, method, calibration)
+    if call is None and bits_per_weight is None:
+        model = nnx_models.accelerated(op, model)
+        uses = nnx_models.uses(model)
+        weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
+        nnx_models.install(model, weights)
+        return model
+    options = traced.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
+    uses, kept = nnx_models.uses(model), nnx_models.kept_in_floats(model)
+    return traced.quantize_module(op, model, call, uses, exclude, options, kept)

@@ -39,15 +39,14 @@ def test_a_quantized_model_comes_back_ready_to_call(tmp_path):
     assert "quantized" in kernels_in(jax.jit(lambda t: loaded["model"](t)).lower(token))
 
 
-def test_a_layer_that_cannot_read_them_gets_floats(tmp_path):
+def test_a_layer_with_its_own_code_reads_them_packed(tmp_path):
     class Doubled(eqx.nn.Linear):
         def __call__(self, x):
-            return 2 * self.weight @ x
+            return 2 * (self.weight @ x)
 
     options = {"in_features": 64, "out_features": 64, "key": jax.random.key(0)}
     small = bfc.equinox.quantize(eqx.nn.Linear(**options))
     bfc.save(tmp_path / "a", small)
-    with pytest.warns(UserWarning, match="turned 'weight' into floats"):
-        loaded = bfc.load(tmp_path / "a", Doubled(**options))
-    assert type(loaded) is Doubled
-    np.testing.assert_array_equal(loaded.weight, small.weight.dequantize())
+    loaded, x = bfc.load(tmp_path / "a", Doubled(**options)), np.ones(64, np.float32)
+    assert isinstance(loaded, Doubled) and loaded.weight.bits == 8
+    np.testing.assert_allclose(loaded(x), 2 * small.weight.dequantize() @ x, atol=1e-5)

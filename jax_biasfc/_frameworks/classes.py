@@ -18,12 +18,19 @@ def _beneath(user: type, ours: type) -> type:
     members: dict[str, Any] = {"__module__": user.__module__}
     if user.__reduce__ is object.__reduce__ and user.__reduce_ex__ is object.__reduce_ex__:
         members["__reduce_ex__"] = reduce
+        members["_made_from"] = functools.partial(_beneath, user, ours)  # for `served.py`
     return type(user)(user.__name__, (user, ours), members)
 
 
 def _blank(user: type, ours: type) -> Any:
     """What pickled layers are rebuilt from, so it keeps its name."""
     return object.__new__(_beneath(user, ours))
+
+
+def watches_subclasses(user: type, theirs: type) -> bool:
+    """Whether making a subclass of `user` would run code that the library's class does not."""
+    users = (base for base in user.__mro__ if base not in theirs.__mro__)
+    return any("__init_subclass__" in vars(base) for base in users if base is not Generic)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +53,7 @@ class Swap:
             return None
         if name := next((name for name in self.attributes if hasattr(layer, name)), None):
             return f"it has its own {name}"
-        users = (base for base in type(layer).__mro__ if base not in self.theirs.__mro__)
-        if any("__init_subclass__" in vars(base) for base in users if base is not Generic):
+        if watches_subclasses(type(layer), self.theirs):
             return "its class has an __init_subclass__, which a subclass of ours would run"
         return None
 

@@ -7,8 +7,8 @@ from typing import Any
 import equinox as eqx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import equinox_models
-from jax_biasfc._frameworks.named import Named, of_tree, unreadable
+from jax_biasfc._frameworks import equinox_models, equinox_served
+from jax_biasfc._frameworks.named import Named, of_tree, suit_our_layers
 
 
 def owns(node: Any) -> bool:
@@ -19,10 +19,11 @@ def named(op: str, model: Any) -> Named:
     plain = of_tree(op, model, is_module=True)
 
     def rebuild(values: Mapping[str, Any]) -> Any:
+        filled = plain.rebuild(values)
         if not any(isinstance(value, QuantizedWeights) for value in values.values()):
-            return plain.rebuild(values)
-        floats = unreadable(op, equinox_models.uses(plain.rebuild(values)))
-        filled = plain.rebuild({name: floats.get(id(v), v) for name, v in values.items()})
-        return equinox_models.installed(filled, {})
+            return filled
+        if suit_our_layers(op, equinox_models.uses(filled), plain.leaves):
+            return equinox_models.installed(filled, {})
+        return equinox_served.served(filled)
 
     return dataclasses.replace(plain, rebuild=rebuild)

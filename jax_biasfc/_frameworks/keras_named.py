@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks import keras_served, keras_variables
 from jax_biasfc._frameworks.named import Named
 
 
@@ -41,7 +41,7 @@ def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, A
             seen.add(id(child))
             name = attributes.get(id(child), f"layers.{index}")
             yield from _variables(child, f"{prefix}{name}.", seen)
-    own = [variable for variable in layer.weights if id(variable) not in seen]
+    own = [variable for variable in keras_variables.weights_of(layer) if id(variable) not in seen]
     names = [attributes.get(id(variable), variable.name) for variable in own]
     for index, (name, variable) in enumerate(zip(names, own, strict=True)):
         seen.add(id(variable))
@@ -49,22 +49,22 @@ def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, A
         yield prefix + (name if is_usable else f"weights.{index}"), variable
 
 
-def named(op: str, model: Any) -> Named:
-    if (backend := keras.backend.backend()) != "jax":
-        raise ValueError(f"{op}: Keras must run on its JAX back end; got {backend!r}")
+def variables_by_name(op: str, model: Any) -> dict[str, Any]:
+    keras_served.check_back_end(op)
     variables = dict(_variables(model, "", set()))
     if not variables and not model.built:
         raise ValueError(
             f"{op}: the Keras model {model.name!r} has no weights yet. Build it first."
         )
+    return variables
+
+
+def named(op: str, model: Any) -> Named:
+    variables = variables_by_name(op, model)
 
     def rebuild(values: Mapping[str, Any]) -> Any:
         """Changes the model itself, as Keras' `load_weights` does."""
-        for name, value in values.items():
-            if isinstance(value, QuantizedWeights):
-                raise ValueError(f"{op}: {name!r} is quantized, and a Keras variable holds floats")
-        for name, value in values.items():
-            variables[name].assign(value)
+        keras_served.install(op, model, [(variables[name], v) for name, v in values.items()])
         return model
 
-    return Named({name: variable.value for name, variable in variables.items()}, rebuild)
+    return Named({name: keras_variables.stored(v) for name, v in variables.items()}, rebuild)

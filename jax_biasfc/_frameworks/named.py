@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import importlib
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -84,22 +83,25 @@ def of_tree(op: str, tree: Any, *, is_module: bool = False) -> Named:
     return joined(op, parts, lambda leaves: jax.tree.unflatten(structure, leaves))
 
 
-def unreadable(op: str, uses: Iterable[Use]) -> dict[int, Any]:
-    """Floats for the quantized weights that their layers cannot read, by the weights' `id`."""
-    floats = {}
+def suit_our_layers(op: str, uses: Iterable[Use], like: Mapping[str, Any]) -> bool:
+    """Whether swapping layers is enough for the quantized weights that a model is to hold.
+
+    Tracing makes version 2, and then any code of the model's may read those weights. Where `like`
+    is quantized already, the model's code knows what to do.
+    """
+    suit = True
     for use in uses:
-        if not isinstance(q := use.weights, QuantizedWeights) or id(q) in floats:
+        if not isinstance(q := use.weights, QuantizedWeights):
             continue
-        if use.reason:
-            warnings.warn(f"{op} turned {use.full_path!r} into floats: {use.reason}", stacklevel=2)
-            floats[id(q)] = q.dequantize(q.dtype)
-        elif use.matrix and use.matrix != (
-            len(q._whole.shape),
-            q._whole.w_num_col_dims,
-            q._whole.transpose_w,
-        ):
+        if isinstance(like.get(use.full_path), QuantizedWeights) and not use.matrix:
+            continue
+        layout = q._whole
+        fits = use.matrix == (len(layout.shape), layout.w_num_col_dims, layout.transpose_w)
+        # Only in a square matrix would another tool's order of axes get past the check of shapes.
+        if use.matrix and not fits and q.shape == q.shape[:1] * 2:
             raise ValueError(
                 f"{op}: {use.full_path!r} is {q} in the file, but its layer sums over other axes. "
                 "Other tools' matrices are [outputs, inputs], and Flax's are [inputs, outputs]."
             )
-    return floats
+        suit = suit and fits and layout.format.version == 1
+    return suit

@@ -27,13 +27,17 @@ def _obstacle(swap: Swap, layer: Any) -> str | None:
     return swap.obstacle(layer) or nnx_layers.setting(layer)
 
 
-def accelerated(op: str, model: _Model) -> _Model:
-    """A copy of `model`, in which every layer that would lose nothing by it has our class."""
+def check(op: str, model: Any) -> None:
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"{op}: model must be a flax.nnx.Module; got a {type(model).__name__}. "
             "A function goes to bfc.accelerate."
         )
+
+
+def accelerated(op: str, model: _Model) -> _Model:
+    """A copy of `model`, in which every layer that would lose nothing by it has our class."""
+    check(op, model)
     model = nnx.clone(model, graph=True)
     for _, layer in nnx.iter_graph(model, graph=True):
         if (swap := swap_for(layer, _SWAPS)) and not _obstacle(swap, layer):
@@ -103,11 +107,23 @@ def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> Use:
 
 
 def uses(model: Any) -> list[Use]:
-    """Every path to each of the arrays of a model that `accelerated` returned."""
+    """Every path to each of the arrays of a model."""
     return [
         _use(nodes, selection.dotted(path), name, variable)
         for nodes, path, name, variable in _arrays((model,), ())
     ]
+
+
+def kept_in_floats(model: Any) -> dict[str, str | None]:
+    """The paths that tracing must leave alone, each with a reason if the user should hear of it."""
+    kept: dict[str, str | None] = {}
+    for _, path, name, variable in _arrays((model,), ()):
+        where = selection.dotted((*path, name))
+        if isinstance(variable, (nnx.LoRAParam, *_NOT_WEIGHTS)):
+            kept[where] = None
+        elif hook := nnx_variables.hook(variable, ("get", "set")):
+            kept[where] = f"its variable has its own {hook}"
+    return kept
 
 
 def install(model: Any, weights: Mapping[int, QuantizedWeights]) -> None:

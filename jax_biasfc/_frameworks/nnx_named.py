@@ -2,14 +2,15 @@
 
 import collections
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import nnx_models, nnx_variables
-from jax_biasfc._frameworks.named import Named, joined, of_tree, unreadable
+from jax_biasfc._frameworks import nnx_models, nnx_served, nnx_variables
+from jax_biasfc._frameworks.named import Named, joined, of_tree, suit_our_layers
 from jax_biasfc._frameworks.selection import Use, dotted
 
 
@@ -32,7 +33,7 @@ def _becomes_quantized(variable: Any, value: Any) -> bool:
 
 def _with(variable: nnx.Variable, value: Any) -> nnx.Variable:
     if _becomes_quantized(variable, value):
-        return nnx_variables.holding(value, variable)
+        return nnx_served.remembering(nnx_variables.holding(value, variable), variable)
     variable = nnx.clone(variable, graph=True)
     variable.set_raw_value(value)  # The file holds what a user's hooks had made of the value.
     return variable
@@ -66,6 +67,18 @@ def _uses_with(model: Any, values: list[Any]) -> list[Use]:
     return [dataclasses.replace(use, weights=value) for use, value in uses]
 
 
+def _floats_for_hooks(op: str, model: Any, values: list[Any]) -> list[Any]:
+    """A variable that runs a user's code when it is read or set has to hold an array."""
+    floats = {}
+    for (_, path, name, child), q in zip(_arrays(model), values, strict=True):
+        hook = nnx_variables.hook(child, ("get", "set"))
+        if hook and isinstance(q, QuantizedWeights) and id(q) not in floats:
+            where = dotted((*path, name))
+            warnings.warn(f"{op} turned {where!r} into floats: it has its own {hook}", stacklevel=2)
+            floats[id(q)] = q.dequantize(q.dtype)
+    return [floats.get(id(value), value) for value in values]
+
+
 def named(op: str, model: Any) -> Named:
     if isinstance(model, nnx.Variable):
         value = of_tree(op, _held(model), is_module=True)
@@ -82,15 +95,17 @@ def named(op: str, model: Any) -> Named:
 
     def combine(values: list[Any]) -> Any:
         copy = nnx.clone(model, graph=True)
-        if not any(isinstance(value, QuantizedWeights) for value in values):
+        is_quantized = any(isinstance(value, QuantizedWeights) for value in values)
+        if not (is_quantized and isinstance(copy, nnx.Module)):
             _fill(copy, values)
-            return copy
-        if isinstance(copy, nnx.Module):
+        elif suit_our_layers(op, _uses_with(copy, values), whole.leaves):
             copy = nnx_models.accelerated(op, copy)
-            floats = unreadable(op, _uses_with(copy, values))
-            values = [floats.get(id(value), value) for value in values]
-        _fill(copy, values)
+            _fill(copy, values)
+        else:
+            _fill(copy, _floats_for_hooks(op, copy, values))
+            nnx_served.serve(copy)
         return copy
 
     shared = [names for names in ties.values() if len(names) > 1]
-    return dataclasses.replace(joined(op, parts, combine), shared=shared)
+    whole = joined(op, parts, combine)
+    return dataclasses.replace(whole, shared=shared)

@@ -37,6 +37,10 @@ def is_stock(function: Any) -> bool:
     return True
 
 
+def is_stock_class(kind: type) -> bool:
+    return _package(kind.__module__) in _STOCK
+
+
 def around(theirs: type, method: str) -> str | None:
     """What would make the library's own `method` do more than its product at this moment."""
     if not is_stock(getattr(theirs, method)):
@@ -92,7 +96,7 @@ def _reads(code: types.CodeType, name: str) -> bool:
 def _reading_method(kind: type, name: str) -> str | None:
     """A method of a user's that reads the attribute, other than those that make the layer."""
     for base in kind.__mro__:
-        if _package(base.__module__) not in _STOCK:
+        if not is_stock_class(base):
             for method, member in vars(base).items():
                 if method not in ("__init__", "__post_init__", "__check_init__") and any(
                     _reads(f.__code__, name) for f in _functions(member)

@@ -24,6 +24,7 @@ _OPTIONS = (
 _SMALL_MATRIX, _LARGE_STACK = 1 << 15, 1 << 20  # weights
 _STEPS = 64  # through such a stack, each of which needs 4 times its share of it in temporaries
 _MOST_NAMED = 3  # weights for each reason, in a message
+TRY_TRACING = " With `example`, it finds the weights of every product."
 
 
 class Matrix(NamedTuple):
@@ -89,7 +90,7 @@ def outside_our_layers(holder: Any, name: str, weights: Any) -> str | None:
     return f"held by {kind}" if is_matrix else None
 
 
-def _listed(left: Sequence[Use]) -> str:
+def listed(left: Sequence[Use]) -> str:
     by_reason = collections.defaultdict(list)
     for use in left:
         by_reason[use.reason].append(repr(use.full_path))
@@ -116,7 +117,7 @@ def _patterns(op: str, exclude: Any, uses: Sequence[Use]) -> list[str]:
     return patterns
 
 
-def _select(op: str, uses: Sequence[Use], exclude: Any) -> tuple[list[Use], list[Use]]:
+def select(op: str, uses: Sequence[Use], exclude: Any) -> tuple[list[Use], list[Use]]:
     """One use of each array that is to be quantized, and one of each matrix that cannot be."""
     patterns, tied = _patterns(op, exclude, uses), collections.defaultdict(list)
     for use in uses:
@@ -176,19 +177,24 @@ def quantize_all(
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"{op}: got the option {unknown[0]}; it takes {', '.join(_OPTIONS)}")
     checks.one_of(op, "embedding_bits", embedding_bits, (8, 6, 5, 4))
-    chosen, left = _select(op, uses, exclude)
+    chosen, left = select(op, uses, exclude)
     if not any(use.matrix for use in uses):
         raise ValueError(
-            f"{op}: the model has no layer that can take quantized weights{_listed(left)}"
+            f"{op}: the model has no layer that can take quantized weights{listed(left)}"
         )
     for_embeddings = options | {"bits": embedding_bits}
     if embedding_bits != 4:  # Only 4-bit codes index a table.
         for_embeddings.pop("table", None)
     result = {u.key: _quantized(u, for_embeddings if u.is_embedding else options) for u in chosen}
+    warn_of(op, left, TRY_TRACING)
+    return result
+
+
+def warn_of(op: str, left: Sequence[Use], advice: str = "", depth: int = 2) -> None:
+    """`depth` counts our functions between this one and the user's code."""
     if left:
         warnings.warn(
             f"{op} left these matrices as they were. Name them in `exclude` if that is what you "
-            f"want.{_listed(left)}",
-            stacklevel=3,
+            f"want.{advice}{listed(left)}",
+            stacklevel=depth + 2,
         )
-    return result

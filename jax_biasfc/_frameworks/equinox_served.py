@@ -1,0 +1,45 @@
+"""The Equinox side of `served.py`."""
+
+import contextlib
+import dataclasses
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+
+from jax_biasfc._frameworks.equinox_layers import copy_as
+from jax_biasfc._frameworks.served import served_class
+from jax_biasfc._quantizer.uses import is_weights
+
+_Model = TypeVar("_Model")
+
+
+class _Unwatched:
+    """As the first base, it keeps a user's `__init_subclass__` from learning of our class."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _Equinox:
+    def subclass(self, user: Any, members: dict[str, Any]) -> type:
+        return type(user)(user.__name__, (_Unwatched, user), members)
+
+    def holds_packed(self, module: Any) -> bool:
+        return any(map(is_weights, jax.tree.leaves(module, is_leaf=is_weights)))
+
+    def as_written(self, module: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def served(node: _Model) -> _Model:
+    """A copy of `node`, in which each module that holds packed weights has a served class."""
+    library = _Equinox()
+    if is_weights(node) or not library.holds_packed(node):
+        return node
+    copy = jax.tree.map(served, node, is_leaf=lambda child: child is not node)
+    # Calling a `Shared` computes nothing: it returns the modules with their ties filled in.
+    if not isinstance(copy, eqx.Module) or isinstance(copy, eqx.nn.Shared):
+        return copy
+    return copy_as(copy, served_class(library, type(copy)))

@@ -1,0 +1,114 @@
+"""Faster and quantized Keras models, on Keras' JAX back end."""
+
+import fnmatch
+import glob
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from jax_biasfc._base import extras
+from jax_biasfc._frameworks import selection, traced
+from jax_biasfc._quantizer.uses import is_weights
+
+try:
+    with extras.needing("keras", __name__):
+        import keras
+except ModuleNotFoundError as error:
+    if not (error.name or "").startswith("tensorflow"):  # which is Keras' default
+        raise
+    raise ModuleNotFoundError(
+        f"{__name__} needs Keras on its JAX back end, and Keras looked for TensorFlow. Set the "
+        "environment variable KERAS_BACKEND=jax before Keras is imported.",
+        name=error.name,
+    ) from error
+
+from jax_biasfc._frameworks import keras_named, keras_served, keras_variables
+
+__all__ = ["accelerate", "quantize"]
+
+_Model = TypeVar("_Model", bound=keras.Layer)
+
+
+def _check(op: str, model: Any) -> None:
+    keras_served.check_back_end(op)
+    keras_served.check_variables(op)
+    if not isinstance(model, keras.Layer):
+        raise TypeError(
+            f"{op}: model must be a Keras model or layer; got a {type(model).__name__}. "
+            "A function goes to bfc.accelerate."
+        )
+
+
+def accelerate(model: _Model) -> _Model:
+    """Makes `predict`, `evaluate`, `fit` and keras-hub's `generate` use the kernels.
+
+    It changes `model` and returns it. Its weights, its class and its files stay as they were.
+    """
+    _check("keras.accelerate", model)
+    keras_served.serve(model)
+    return model
+
+
+def _with_keras_paths(exclude: Any, variables: dict[str, Any]) -> list[Any]:
+    """`exclude`, with our names in place of each glob that names a layer as Keras does."""
+
+    def matching(pattern: Any, spellings: dict[str, list[str]]) -> list[str]:
+        globs = (pattern, pattern + ".*") if isinstance(pattern, str) else ()
+        return [
+            glob.escape(name)
+            for name, paths in spellings.items()
+            if any(fnmatch.fnmatchcase(path, g.replace("/", ".")) for path in paths for g in globs)
+        ]
+
+    steps = {name: variable.path.split("/") for name, variable in variables.items()}
+    spellings = {n: [n, *(".".join(s[i:]) for i in range(len(s)))] for n, s in steps.items()}
+    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, str)
+    patterns = exclude if is_many else [exclude]
+    return [found for pattern in patterns for found in matching(pattern, spellings) or [pattern]]
+
+
+def quantize(
+    model: _Model,
+    example: Any,
+    *,
+    calibration: Sequence[Any] | None = None,
+    exclude: str | Iterable[str] = (),
+    **options: Any,
+) -> _Model:
+    """Quantizes the weights of the products and lookups in `model(example)`. Lossy.
+
+    It changes `model`, which lets go of those floats, and returns it, accelerated. Store it with
+    `bfc.save`. A `UserWarning` lists the matrices that it left, unless `exclude` names them.
+
+    Args:
+        example: one input of the model: an array, or a list or dict of them.
+        calibration: a sequence of such inputs, each alone or in a tuple of one.
+        exclude: globs of layers' names, of variables' paths, or of the names that `bfc.save` gives.
+        options: as for `bfc.quantize_params`.
+    """
+    op = "keras.quantize"
+    _check(op, model)
+    if not model.built:
+        model(example)
+    variables = keras_named.variables_by_name(op, model)
+    if isinstance(calibration, Sequence):
+        calibration = [x if isinstance(x, tuple) and len(x) == 1 else (x,) for x in calibration]
+    if calibration is not None:
+        options["calibration"] = calibration
+
+    def fun(leaves: dict[str, Any], x: Any) -> Any:
+        values = [leaves[name] for name in variables]
+        return keras_served.call_with(list(variables.values()), values, lambda: model(x))[0]
+
+    call, globs = traced.Call(fun, (example,)), _with_keras_paths(exclude, variables)
+    leaves = {name: keras_variables.stored(variable) for name, variable in variables.items()}
+    small, excluded = traced.quantize_leaves(op, leaves, call, globs, options)
+    matrices = [
+        name
+        for name, variable in variables.items()
+        if name not in excluded and selection.outside_our_layers(None, variable.name, leaves[name])
+    ]
+    left = traced.left_over(op, small, call, dict.fromkeys(matrices))
+    changed = [n for n in variables if is_weights(small[n]) and not is_weights(leaves[n])]
+    keras_served.install(op, model, [(variables[name], small[name]) for name in changed])
+    selection.warn_of(op, left, depth=1)
+    return model
