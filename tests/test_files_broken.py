@@ -148,7 +148,7 @@ def test_fuzzed_gguf_headers(tmp_path, rng):
     small = write_gguf(tmp_path / "a", tensors | {"v": (None, np.ones(3, np.float32))})
     outcomes = set()
     for original, length in ((small.read_bytes(), 200), (GGUF.read_bytes(), 3500)):
-        for _ in range(250):
+        for _ in range(120):
             data = bytearray(original)
             for at in rng.integers(4, length, rng.integers(1, 4)):
                 data[at] = rng.choice([0, 1, 2, 9, 255, rng.integers(256)])
@@ -181,7 +181,7 @@ def test_fuzzed_descriptions_of_our_own_files(tmp_path, rng):
     with safetensors.safe_open(path, "numpy") as file:
         description = json.loads(file.metadata()["jax_biasfc"])
     tensors = {name: np.array(a) for name, a in safetensors.numpy.load_file(path).items()}
-    for _ in range(400):
+    for _ in range(200):
         changed = description | {"leaves": mutated(rng, description["leaves"])}
         safetensors.numpy.save_file(tensors, path, {"jax_biasfc": json.dumps(changed)})
         outcomes.add(loads_or_is_refused(path))

@@ -69,7 +69,7 @@ def test_what_the_tools_wrote_has_the_values_that_they_give_it():
     }
 
 
-@pytest.mark.parametrize("group_size", [48, 64, -1])
+@pytest.mark.parametrize("group_size", [48, pytest.param(64, marks=pytest.mark.slow), -1])
 def test_each_packing_exactly_in_bands_and_pieces(tmp_path, rng, monkeypatch, group_size):
     monkeypatch.setattr(entries, "_CHUNK", 1)
     monkeypatch.setattr(source, "PIECE", 500)

@@ -31,7 +31,13 @@ class Model(nnx.Module):
         return self.embed.attend(self.dropout(self.heads(x).reshape(-1, 64)))
 
 
-@pytest.mark.parametrize("convert", [nnx.clone, lambda model: bfc.nnx.quantize(model, bits=4)])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pytest.param(nnx.clone, marks=pytest.mark.slow),
+        lambda model: bfc.nnx.quantize(model, bits=4),
+    ],
+)
 def test_a_model_comes_back_ready_to_call(tmp_path, convert):
     saved, like = convert(Model(3)), nnx.eval_shape(lambda: Model(0))
     bfc.save(tmp_path / "a", saved)

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from files import FIXTURES, values
-from helpers import run
+from helpers import compile_quickly, kernels_in, run
 
 import jax_biasfc as bfc
 
@@ -38,17 +38,14 @@ def test_logits_with_and_without_a_cache(name, scan):
         np.testing.assert_allclose(found[0], EXPECTED["logits"][start + 2], atol=1e-4)
 
 
-def test_quantized_weights_of_every_type_reach_the_products():
+def test_quantized_weights_of_every_type_are_read_by_kernels():
     config, params, _ = llama.load(MIXED)
     assert len(llama.stacked(params)["blocks"]) == 2  # Their formats differ.
     arguments = params, IDS[:, :4], llama.empty_cache(config, params, 1, 4), 0
-    step = llama.compile_step(config)
-    assert (
-        sum(row.w.startswith("quantized") for row in bfc.explain(step.__wrapped__, *arguments))
-        == 14
-    )
+    compiled = compile_quickly(llama.compile_step(config).lower(*arguments))
+    assert kernels_in(compiled).count("quantized_v2") == 14
     expected = all_logits(config, values(params))[3]
-    np.testing.assert_allclose(run(step, *arguments)[0][0], expected, atol=1e-3)
+    np.testing.assert_allclose(compiled(*arguments)[0][0], expected, atol=1e-3)
 
 
 def test_a_gguf_file_s_tokenizers():

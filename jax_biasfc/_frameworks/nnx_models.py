@@ -75,6 +75,11 @@ def _arrays(
             yield from _arrays((*nodes, child), (*path, name))
 
 
+def arrays(model: Any) -> list[tuple[tuple[Any, ...], tuple[str, ...], str, Any]]:
+    """What `_arrays` finds in a whole model."""
+    return list(_arrays((model,), ()))
+
+
 def _matrix(swap: Swap, layer: Any) -> Matrix:
     if swap.theirs is nnx.LinearGeneral:
         return Matrix(len(layer.axis) + len(layer.out_features), len(layer.axis), False)
@@ -110,7 +115,7 @@ def uses(model: Any) -> list[Use]:
     """Every path to each of the arrays of a model."""
     return [
         _use(nodes, selection.dotted(path), name, variable)
-        for nodes, path, name, variable in _arrays((model,), ())
+        for nodes, path, name, variable in arrays(model)
     ]
 
 
@@ -128,9 +133,7 @@ def kept_in_floats(model: Any) -> dict[str, str | None]:
 
 def install(model: Any, weights: Mapping[int, QuantizedWeights]) -> None:
     """Replaces the variables that have these keys among `uses(model)`. Ties are kept."""
-    found = [
-        (nodes[-1], name, v) for nodes, _, name, v in _arrays((model,), ()) if id(v) in weights
-    ]
+    found = [(nodes[-1], name, v) for nodes, _, name, v in arrays(model) if id(v) in weights]
     variables = {id(v): nnx_variables.holding(weights[id(v)], v) for *_, v in found}
     for layer, name, variable in found:
         setattr(layer, name, variables[id(variable)])

@@ -18,10 +18,6 @@ def owns(node: Any) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def _arrays(model: Any) -> list[tuple[tuple[Any, ...], tuple[str, ...], str, Any]]:
-    return list(nnx_models._arrays((model,), ()))
-
-
 def _held(child: Any) -> Any:
     return child.get_raw_value() if isinstance(child, nnx.Variable) else child
 
@@ -40,8 +36,8 @@ def _with(variable: nnx.Variable, value: Any) -> nnx.Variable:
 
 
 def _fill(model: Any, values: list[Any]) -> None:
-    """Gives each of `_arrays(model)` its value, in place. Ties are kept."""
-    found = _arrays(model)
+    """Gives each of `nnx_models.arrays(model)` its value, in place. Ties are kept."""
+    found = nnx_models.arrays(model)
     new = {
         id(child): _with(child, value) if isinstance(child, nnx.Variable) else value
         for (*_, child), value in zip(found, values, strict=True)
@@ -60,7 +56,7 @@ def _fill(model: Any, values: list[Any]) -> None:
 def _uses_with(model: Any, values: list[Any]) -> list[Use]:
     """How the model would use `values`, if its variables kept their classes and hooks."""
     trial = nnx.clone(model, graph=True)
-    for (*_, child), value in zip(_arrays(trial), values, strict=True):
+    for (*_, child), value in zip(nnx_models.arrays(trial), values, strict=True):
         if isinstance(child, nnx.Variable):
             child.set_raw_value(value)
     uses = zip(nnx_models.uses(trial), values, strict=True)
@@ -87,7 +83,7 @@ def named(op: str, model: Any) -> Named:
         )
 
     parts, ties = [], collections.defaultdict(list)
-    for _, path, name, child in _arrays(model):
+    for _, path, name, child in nnx_models.arrays(model):
         prefix, part = dotted((*path, name)), of_tree(op, _held(child), is_module=True)
         parts.append((prefix, part))
         for inner in part.leaves:
