@@ -45,6 +45,27 @@ struct Product {
 // x and bias have any float type, and w any float type or int8. None is float64 unless out is.
 struct DenseProduct : Product {};
 
+// The matrices of `heads` groups in a row are interleaved, as in attention's key-value cache: w is
+// [stack, depth, heads, columns], or [stack, columns, heads, depth] if transpose_w. Group g takes
+// head g % heads of entry g / heads, or of entry index[g / heads]. x and out are float32, and w is
+// float32, bfloat16, float16 or int8. There is no bias and no activation.
+struct InterleavedProduct : Product {
+  int64_t heads = 1;
+};
+
+// Weights as other libraries quantize them. w holds integer codes in the order of a dense matrix,
+// whose stored rows have `width` codes: depth if transpose_w, and otherwise columns. In group g,
+// code j of stored row i stands for (code - zero_point[r][c]) * scale[r][c], where r is
+// scale_row[g][i], clamped, and c is j / (width / scale_columns). x and out are floats of up to 32
+// bits. There is no bias and no activation.
+struct ScaledProduct : Product {
+  int bits = 8;  // or 4: then a byte holds two codes, the first in its low half, and width is even
+  bool unsigned_codes = false;
+  int64_t scale_rows = 1, scale_columns = 1;
+  const int32_t* scale_row = nullptr;  // [groups, stored rows]
+  Input scale, zero_point;             // floats of up to 32 bits, or int8; the latter is optional
+};
+
 // x and w are int8, and the sums int32. Without a scale the result is int32; with one it is int8,
 // float32, bfloat16 or float16. The bias is int32, or float32 if there is a scale. The activation
 // is none, relu or (for a float result) relu6.
@@ -121,6 +142,16 @@ struct ChannelSum : ChannelView {
   const void* scale = nullptr;
   void* sums = nullptr;
   void* dx = nullptr;
+};
+
+// out = array, and then out[index[i]] = values[i] for each i in turn. An index that is negative or
+// too large is skipped. `out` is usually `array` itself, and then nothing else is touched.
+struct RowUpdate {
+  int64_t rows = 0, row_bytes = 0, count = 0;
+  const void* array = nullptr;     // [rows, row_bytes]
+  const int32_t* index = nullptr;  // [count]
+  const void* values = nullptr;    // [count, row_bytes]
+  void* out = nullptr;
 };
 
 }  // namespace bfc

@@ -2,7 +2,8 @@
 
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
-  cores.cc huge_pages.cc memory.cc plan.cc run_channelwise.cc run_product.cc targets.cc threads.cc)
+  cores.cc huge_pages.cc memory.cc plan.cc run_cache.cc run_channelwise.cc run_product.cc
+  shared_matrices.cc targets.cc threads.cc)
 target_link_libraries(bfc_cpu PUBLIC bfc_common Threads::Threads)
 
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)
@@ -51,7 +52,8 @@ function(bfc_target name architecture extends floats header tuning)
     kernels/int8_product.cc kernels/quantized_product.cc kernels/table.cc)
   if(name STREQUAL floats)
     target_sources(bfc_${name} PRIVATE
-      kernels/channelwise.cc kernels/float_product.cc kernels/tiny_product.cc)
+      kernels/channelwise.cc kernels/float_product.cc kernels/interleaved_product.cc
+      kernels/scaled_product.cc kernels/tiny_product.cc)
   endif()
   target_link_libraries(bfc_${name} PRIVATE bfc_common)
   target_compile_definitions(bfc_${name} PRIVATE

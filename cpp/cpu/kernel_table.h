@@ -82,10 +82,14 @@ struct Kernels {
   const char* name;
   // `rows` is the most that a block will have.
   ProductKernel (*dense)(const DenseProduct&, int64_t rows);
+  ProductKernel (*scaled)(const ScaledProduct&, int64_t rows);
   ProductKernel (*int8)(const ZeroPointProduct&, int64_t rows);
   ProductKernel (*quantized)(const QuantizedProduct&, int64_t rows);
   // Whole groups from `begin` to `end`. Either side has one matrix, or one for each group.
   void (*tiny)(const DenseProduct&, int64_t begin, int64_t end);
+  // All heads and rows of the groups from `block.group` on, for a range of the axis of w that is
+  // ahead of the heads. Writes that part of `sums`, which is [heads, rows, columns].
+  void (*interleaved)(const InterleavedProduct&, const Block&, float* sums);
   // The elements from `begin` to `end`.
   void (*channelwise)(const Channelwise&, int64_t begin, int64_t end);
   // Writes the sum for each channel that the patch touches into `sums`, indexed by channel.

@@ -92,6 +92,12 @@ int64_t TaskColumns(const Product& p, const ProductKernel& kernel, int64_t max_c
 
 }  // namespace
 
+int64_t MatrixOf(const Product& p, int64_t group) {
+  if (!p.index) return group;
+  const int64_t index = p.index[group];
+  return Clamp(index < 0 ? index + p.stack : index, 0, p.stack - 1);
+}
+
 int64_t BlockRows(const Product& p) {
   const int64_t blocks = CeilDiv(p.rows, kMaxBlockRows);
   return blocks == 1 ? p.rows : RoundUp(CeilDiv(p.rows, blocks), 12);  // whole register tiles

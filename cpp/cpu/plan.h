@@ -30,6 +30,9 @@ struct Plan {
   int threads;
 };
 
+// The position in the stack of the weights that entry `group` of the index picks.
+int64_t MatrixOf(const Product& p, int64_t group);
+
 // The most rows in a block. The kernel is chosen by this, before the plan is made.
 int64_t BlockRows(const Product& p);
 

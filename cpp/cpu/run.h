@@ -10,10 +10,13 @@
 namespace bfc::cpu {
 
 void Run(const DenseProduct&, const Kernels&, Pool&);
+void Run(const InterleavedProduct&, const Kernels&, Pool&);
+void Run(const ScaledProduct&, const Kernels&, Pool&);
 void Run(const Int8Product&, const Kernels&, Pool&);
 void Run(const ZeroPointProduct&, const Kernels&, Pool&);
 void Run(const QuantizedProduct&, const Kernels&, Pool&);
 void Run(const Channelwise&, const Kernels&, Pool&);
 void Run(const ChannelSum&, const Kernels&, Pool&);
+void Run(const RowUpdate&, const Kernels&, Pool&);
 
 }  // namespace bfc::cpu

@@ -10,15 +10,10 @@
 #include "cpu/memory.h"
 #include "cpu/plan.h"
 #include "cpu/run.h"
+#include "cpu/shared_matrices.h"
 
 namespace bfc::cpu {
 namespace {
-
-int64_t MatrixOf(const Product& p, int64_t group) {
-  if (!p.index) return group;
-  const int64_t index = p.index[group];
-  return Clamp(index < 0 ? index + p.stack : index, 0, p.stack - 1);
-}
 
 class ProductJob {
  public:
@@ -135,6 +130,10 @@ void NoteWeightsOf(const Product& p) {
   NoteStack(p, p.w.data, p.depth * p.columns * ElementBytes(p.w.type));
 }
 
+void NoteWeightsOf(const ScaledProduct& p) {
+  NoteStack(p, p.w.data, p.depth * p.columns * p.bits / 8);
+}
+
 void NoteWeightsOf(const QuantizedProduct& p) {
   NoteStack(p, p.w.data, p.panels * p.words * kPanel * sizeof(uint32_t));
   if (p.scale.values.type != ScaleType::kF32) return;  // Narrow scales are few pages.
@@ -161,6 +160,20 @@ void RunBlocks(const Problem& p, ProductKernel (*choose)(const Problem&, int64_t
               [&job](int64_t begin, int64_t end) { job.Run(begin, end); });
 }
 
+// The same, but a matrix that several groups pick is read once for all of them.
+template <class Problem, class Chosen>
+void RunSharing(const Problem& p, ProductKernel (*choose)(const Chosen&, int64_t),
+                double weight_bytes, Pool& pool) {
+  const auto run_part = [&](const Product& part, Pool& threads) {
+    Chosen whole{p};
+    static_cast<Product&>(whole) = part;
+    RunBlocks(whole, choose, weight_bytes, threads);
+  };
+  if (IsEmpty(p) || !p.index || p.groups < 2 || !RunByMatrix(p, weight_bytes, pool, run_part)) {
+    run_part(p, pool);
+  }
+}
+
 bool IsTiny(const DenseProduct& p) {
   const bool plain = !p.index && (p.x_groups == 1 || p.x_groups == p.groups);
   if (!plain || p.groups < 2 || p.depth == 0) return false;
@@ -179,7 +192,7 @@ void Run(const DenseProduct& problem, const Kernels& kernels, Pool& pool) {
     p.rows = 1;
   }
   const int weight_bytes = ElementBytes(p.w.type);
-  if (!IsTiny(p)) return RunBlocks(problem, kernels.dense, weight_bytes, pool);
+  if (!IsTiny(p)) return RunSharing(problem, kernels.dense, weight_bytes, pool);
   if (IsEmpty(p)) return;
   ReadyMemory(p);
   const int threads = ThreadsFor(p, weight_bytes, pool.size());
@@ -189,8 +202,12 @@ void Run(const DenseProduct& problem, const Kernels& kernels, Pool& pool) {
   });
 }
 
+void Run(const ScaledProduct& p, const Kernels& kernels, Pool& pool) {
+  RunBlocks(p, kernels.scaled, p.bits / 8.0, pool);
+}
+
 void Run(const Int8Product& p, const Kernels& kernels, Pool& pool) {
-  Run(ZeroPointProduct{p}, kernels, pool);
+  RunSharing(p, kernels.int8, 1, pool);
 }
 
 void Run(const ZeroPointProduct& p, const Kernels& kernels, Pool& pool) {
@@ -198,7 +215,7 @@ void Run(const ZeroPointProduct& p, const Kernels& kernels, Pool& pool) {
 }
 
 void Run(const QuantizedProduct& p, const Kernels& kernels, Pool& pool) {
-  RunBlocks(p, kernels.quantized, p.bits / 8.0, pool);
+  RunSharing(p, kernels.quantized, p.bits / 8.0, pool);
 }
 
 }  // namespace bfc::cpu

@@ -248,6 +248,52 @@ DenseProduct CheckDense(Buffer x, Buffer w, Buffer index, Buffer bias, Result ou
   return p;
 }
 
+InterleavedProduct CheckInterleaved(Buffer x, Buffer w, Buffer index, Result out, int64_t heads,
+                                    bool transpose_w) {
+  InterleavedProduct p;
+  CheckOutAndX(p, out, {Type::kF32}, x, {Type::kF32});
+  Require(heads > 0 && p.groups % heads == 0, "heads must divide the groups of the result");
+  p.heads = heads, p.transpose_w = transpose_w;
+  p.w = CheckType("w", w, {Type::kF32, Type::kBF16, Type::kF16, Type::kI8});
+  const int64_t outer = transpose_w ? p.columns : p.depth,
+                inner = transpose_w ? p.depth : p.columns;
+  Product entries;
+  entries.groups = p.groups / heads;
+  CheckStack(entries, CountOf("w", w, {outer, heads, inner}), index);
+  p.stack = entries.stack, p.index = entries.index;
+  return p;
+}
+
+ScaledProduct CheckScaled(Buffer x, Buffer codes, Buffer index, Buffer scale_row, Buffer scale,
+                          Buffer zero_point, Result out, int32_t bits, bool unsigned_codes,
+                          bool transpose_w) {
+  Require(bits == 8 || bits == 4, "bits must be 8 or 4");
+  ScaledProduct p;
+  p.bits = bits, p.unsigned_codes = unsigned_codes, p.transpose_w = transpose_w;
+  CheckOutAndX(p, out, kFloatsUpTo32, x, kFloatsUpTo32);
+  const int64_t height = transpose_w ? p.columns : p.depth,
+                width = transpose_w ? p.depth : p.columns;
+  Require(height > 0 && width > 0 && width * bits % 8 == 0,
+          "a row of codes must have one or more whole bytes");
+  // XLA keeps 4-bit integers two to a byte, the first in the low half.
+  const bool has_halves =
+      bits == 4 && (codes.element_type() == DataType::S4 || codes.element_type() == DataType::U4);
+  if (!has_halves) CheckType("the codes", codes, {Type::kI8, Type::kU8});
+  p.w = {codes.untyped_data(), Type::kI8};
+  const int64_t count = codes.element_count() * (has_halves ? 1 : 8 / bits);
+  Require(count % width == 0 && count / width % height == 0, "the codes must have whole matrices");
+  CheckStack(p, count / width / height, index);
+  p.scale_row = static_cast<const int32_t*>(
+      Check("scale_row", scale_row, {Type::kI32}, {p.groups, height}).data);
+  const Types types = {Type::kF32, Type::kBF16, Type::kF16, Type::kI8};
+  p.scale = Check("scale", scale, types, {kAnySize, kAnySize});
+  p.scale_rows = scale.dimensions()[0], p.scale_columns = scale.dimensions()[1];
+  Require(p.scale_rows > 0 && p.scale_columns > 0 && width % p.scale_columns == 0,
+          "scale must have a row, and columns that divide a row of codes");
+  p.zero_point = CheckOptional("zero_point", zero_point, types, {p.scale_rows, p.scale_columns});
+  return p;
+}
+
 Int8Product CheckInt8(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scale, Result out,
                       bool transpose_w, int32_t activation, int32_t rounding) {
   Int8Product p;
@@ -360,6 +406,22 @@ ChannelSum CheckAxpyGrad(Buffer g, Buffer x, Buffer scale, Result sums, Result d
     Check("dx", *dx, {p.x.type}, g.dimensions());
     p.dx = dx->untyped_data();
   }
+  return p;
+}
+
+RowUpdate CheckSetRows(Buffer array, Buffer index, Buffer values, Result out) {
+  RowUpdate p;
+  const Input input = CheckType("the array", array, {Type::kBF16, Type::kF16, Type::kF32});
+  p.array = input.data;
+  Check("the result", *out, {input.type}, array.dimensions());
+  p.out = out->untyped_data();
+  p.values = Check("the values", values, {input.type}, {kAnySize, kAnySize}).data;
+  p.count = values.dimensions()[0];
+  p.index = static_cast<const int32_t*>(Check("index", index, {Type::kI32}, {p.count}).data);
+  const int64_t width = values.dimensions()[1], size = array.element_count();
+  Require(width > 0 && width <= size && size % width == 0,
+          "the array must be one or more whole rows of the values' width");
+  p.rows = size / width, p.row_bytes = array.size_bytes() / p.rows;
   return p;
 }
 

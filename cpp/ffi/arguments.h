@@ -18,6 +18,13 @@ using Result = xla::ffi::Result<Buffer>;
 DenseProduct CheckDense(Buffer x, Buffer w, Buffer index, Buffer bias, Result out, bool transpose_w,
                         int32_t activation);
 
+InterleavedProduct CheckInterleaved(Buffer x, Buffer w, Buffer index, Result out, int64_t heads,
+                                    bool transpose_w);
+
+ScaledProduct CheckScaled(Buffer x, Buffer codes, Buffer index, Buffer scale_row, Buffer scale,
+                          Buffer zero_point, Result out, int32_t bits, bool unsigned_codes,
+                          bool transpose_w);
+
 Int8Product CheckInt8(Buffer x, Buffer w, Buffer index, Buffer bias, Buffer scale, Result out,
                       bool transpose_w, int32_t activation, int32_t rounding);
 
@@ -45,5 +52,7 @@ Channelwise CheckAxpy(Buffer x, Buffer y, Buffer scale, Result out, int32_t acti
 ChannelSum CheckBiasGrad(Buffer g, Result sums);
 
 ChannelSum CheckAxpyGrad(Buffer g, Buffer x, Buffer scale, Result sums, Result dx);
+
+RowUpdate CheckSetRows(Buffer array, Buffer index, Buffer values, Result out);
 
 }  // namespace bfc::ffi

@@ -32,6 +32,30 @@ inline auto DenseBinding() {
       .Attr<int32_t>("activation");
 }
 
+inline auto InterleavedBinding() {
+  return xla::ffi::Ffi::Bind()
+      .Arg<Buffer>()  // x
+      .Arg<Buffer>()  // w
+      .Arg<Buffer>()  // index
+      .Ret<Buffer>()
+      .Attr<int64_t>("heads")
+      .Attr<bool>("transpose_w");
+}
+
+inline auto ScaledBinding() {
+  return xla::ffi::Ffi::Bind()
+      .Arg<Buffer>()  // x
+      .Arg<Buffer>()  // codes
+      .Arg<Buffer>()  // index
+      .Arg<Buffer>()  // scale_row
+      .Arg<Buffer>()  // scale
+      .Arg<Buffer>()  // zero_point
+      .Ret<Buffer>()
+      .Attr<int32_t>("bits")
+      .Attr<bool>("unsigned_codes")
+      .Attr<bool>("transpose_w");
+}
+
 inline auto Int8Binding() {
   return xla::ffi::Ffi::Bind()
       .Arg<Buffer>()  // x
@@ -131,6 +155,14 @@ inline auto AxpyGradBinding() {
       .Ret<Buffer>();  // dx
 }
 
+inline auto SetRowsBinding() {
+  return xla::ffi::Ffi::Bind()
+      .Arg<Buffer>()  // array
+      .Arg<Buffer>()  // index
+      .Arg<Buffer>()  // values
+      .Ret<Buffer>();
+}
+
 // A function of XLA's arguments that checks them with `check` and runs the problem they make.
 template <class Backend, class Problem, class... Arguments>
 auto CheckAndRun(Problem (*check)(Arguments...)) {
@@ -175,6 +207,8 @@ void DefineHandlers(nanobind::module_& module) {
   module.def("handlers", [] {
     nanobind::dict targets;
     Offer<Backend, DenseBinding, CheckDense>(targets, "dense");
+    Offer<Backend, InterleavedBinding, CheckInterleaved>(targets, "interleaved");
+    Offer<Backend, ScaledBinding, CheckScaled>(targets, "scaled");
     Offer<Backend, Int8Binding, CheckInt8>(targets, "int8");
     Offer<Backend, ZeroPointBinding, CheckZeroPoints>(targets, "int8_zero_points");
     Offer<Backend, QuantizedBinding, CheckQuantized>(targets, "quantized");
@@ -183,6 +217,7 @@ void DefineHandlers(nanobind::module_& module) {
     Offer<Backend, AxpyBinding, CheckAxpy>(targets, "axpy");
     Offer<Backend, BiasGradBinding, CheckBiasGrad>(targets, "bias_grad");
     Offer<Backend, AxpyGradBinding, CheckAxpyGrad>(targets, "axpy_grad");
+    Offer<Backend, SetRowsBinding, CheckSetRows>(targets, "set_rows");
     return targets;
   });
 }

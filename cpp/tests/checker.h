@@ -43,6 +43,8 @@ void SweepDense(Checker&);
 void SweepInt8(Checker&);
 void SweepQuantized(Checker&);
 void SweepChannelwise(Checker&);
+void SweepCache(Checker&);
+void SweepScaled(Checker&);
 void SweepValues(Checker&);
 
 }  // namespace bfc::tests

@@ -69,6 +69,10 @@ std::vector<Shape> ProductShapes(uint64_t seed) {
   shapes.push_back({21, r.Between(210, 230), r.Between(1, 30), 1, 1, 0, false, true});
   shapes.push_back({21, r.Between(210, 230), r.Between(390, 410)});
   shapes.push_back({29, r.Between(18200, 18300), r.Between(1, 3)});
+  // Mixtures of experts, whose groups are joined by matrix: a few each, all as one, and too many.
+  shapes.push_back({1, r.Between(90, 130), r.Between(100, 130), 24, 12, 5, false, true});
+  shapes.push_back({2, r.Between(90, 130), r.Between(100, 130), 6, 6, 1});
+  shapes.push_back({1, r.Between(64, 70), r.Between(40, 50), 900, 900, 2});
   return shapes;
 }
 
@@ -102,6 +106,11 @@ Array SetShape(Product& p, const Shape& shape, Random& random) {
   return index;
 }
 
+int64_t PickedMatrix(const Product& p, int64_t group) {
+  const int64_t index = p.index ? p.index[group] : group;
+  return std::clamp<int64_t>(index < 0 ? index + p.stack : index, 0, p.stack - 1);
+}
+
 void PlantAtEnds(Array& array, int64_t length, double value, Random& random) {
   const int64_t runs = array.size() / length;
   array.Set(random.Between(0, runs - 1) * length, value);
@@ -132,8 +141,7 @@ std::vector<Estimate> Multiply(const Product& p, const Operands& operands) {
   std::vector<Estimate> sums;
   sums.reserve(p.groups * p.rows * p.columns);
   for (int64_t g = 0; g < p.groups; ++g) {
-    const int64_t index = p.index ? p.index[g] : g;
-    const int64_t matrix = std::clamp<int64_t>(index < 0 ? index + p.stack : index, 0, p.stack - 1);
+    const int64_t matrix = PickedMatrix(p, g);
     for (int64_t m = g % p.x_groups * p.rows, end = m + p.rows; m < end; ++m) {
       for (int64_t n = matrix * p.columns; n < (matrix + 1) * p.columns; ++n) {
         const double *x = operands.x.data() + m * p.depth, *w = operands.w.data() + n * p.depth;

@@ -29,6 +29,9 @@ std::vector<Shape> TinyShapes(uint64_t seed);
 // Sets the sizes in `p`. Returns the index that `p` then points to, if the shape has one.
 Array SetShape(Product& p, const Shape& shape, Random& random);
 
+// The matrix of the stack that an entry of the index stands for.
+int64_t PickedMatrix(const Product& p, int64_t group);
+
 // Sets the first element of one run of `length` elements and the last of another, in their parts
 // of the array. Only the results that depend on those two may change.
 void PlantAtEnds(Array& array, int64_t length, double value, Random& random);

@@ -10,8 +10,8 @@ namespace bfc::tests {
 namespace {
 
 // In the order of `Problem`.
-constexpr const char* kKinds[] = {"dense",        "int8",        "zero-point", "quantized",
-                                  "quantized-v2", "channelwise", "sum"};
+constexpr const char* kKinds[] = {"dense",       "int8", "zero-point",  "quantized", "quantized-v2",
+                                  "channelwise", "sum",  "interleaved", "scaled",    "update"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -27,6 +27,18 @@ struct Describer {
          << " index=" << !!p.index << " transpose_w=" << p.transpose_w << " x=" << Name(p.x)
          << " w=" << Name(p.w) << " bias=" << Name(p.bias) << " out=" << tests::Name(p.out.type)
          << " activation=" << static_cast<int>(p.activation);
+  }
+  void operator()(const InterleavedProduct& p) const {
+    (*this)(static_cast<const Product&>(p));
+    text << " heads=" << p.heads;
+  }
+  void operator()(const ScaledProduct& p) const {
+    (*this)(static_cast<const Product&>(p));
+    text << " bits=" << p.bits << " unsigned=" << p.unsigned_codes << " scale=" << Name(p.scale)
+         << " scale_columns=" << p.scale_columns << " zero_point=" << Name(p.zero_point);
+  }
+  void operator()(const RowUpdate& p) const {
+    text << " rows=" << p.rows << " row_bytes=" << p.row_bytes << " count=" << p.count;
   }
   void operator()(const Int8Product& p) const {
     (*this)(static_cast<const Product&>(p));
@@ -150,7 +162,8 @@ bool Checker::Report() const {
 
 bool Sweep(const std::vector<Backend>& backends, const Options& options) {
   Checker checker(backends, options);
-  for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise}) {
+  for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise,
+                    SweepCache, SweepScaled}) {
     part(checker);
   }
   return checker.Report();

@@ -13,8 +13,9 @@
 
 namespace bfc::tests {
 
-using Problem = std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct,
-                             QuantizedProductV2, Channelwise, ChannelSum>;
+using Problem =
+    std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct, QuantizedProductV2,
+                 Channelwise, ChannelSum, InterleavedProduct, ScaledProduct, RowUpdate>;
 
 struct Backend {
   std::string name;

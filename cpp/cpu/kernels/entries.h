@@ -17,7 +17,9 @@ extern const Kernels kKernels;
 namespace bfc::cpu::BFC_FLOAT_ISA {
 
 ProductKernel ChooseDense(const DenseProduct&, int64_t rows);
+ProductKernel ChooseScaled(const ScaledProduct&, int64_t rows);
 void TinyProducts(const DenseProduct&, int64_t begin, int64_t end);
+void InterleavedBlock(const InterleavedProduct&, const Block&, float* sums);
 void MapChannels(const Channelwise&, int64_t begin, int64_t end);
 void SumChannels(const ChannelSum&, const Patch&, void* sums);
 

@@ -4,7 +4,7 @@ namespace bfc::cpu::BFC_ISA {
 
 using namespace BFC_FLOAT_ISA;
 
-const Kernels kKernels = {BFC_ISA_NAME, ChooseDense, ChooseInt8, ChooseQuantized,
-                          TinyProducts, MapChannels, SumChannels};
+const Kernels kKernels = {BFC_ISA_NAME, ChooseDense,      ChooseScaled, ChooseInt8, ChooseQuantized,
+                          TinyProducts, InterleavedBlock, MapChannels,  SumChannels};
 
 }  // namespace bfc::cpu::BFC_ISA
