@@ -16,6 +16,7 @@ from jax_biasfc._ops.fc_int8 import fc_int8
 from jax_biasfc._ops.gemv import gemv
 from jax_biasfc._primitive.product import dots_saveable
 from jax_biasfc._quantizer.params import quantize_params
+from jax_biasfc._quantizer.report import quantization_report
 from jax_biasfc._rewrite.function import accelerate, explain
 from jax_biasfc._runtime.ffi import export_checks
 
@@ -32,6 +33,7 @@ __all__ = [
     "gemv",
     "load",
     "metadata",
+    "quantization_report",
     "quantize",
     "quantize_params",
     "reference",

@@ -1,29 +1,22 @@
 """`quantize_params`."""
 
-import dataclasses
 import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jax_biasfc._base import checks
 from jax_biasfc._formats.layout import Layout
-from jax_biasfc._formats.quantize import _round, rounded_format
+from jax_biasfc._formats.quantize import _round
 from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._quantizer import budget, feedback, progress, sensitivity
+from jax_biasfc._quantizer.batches import checked_batches
+from jax_biasfc._quantizer.calibration import Calibration, Matrix
+from jax_biasfc._quantizer.leaves import Leaf, Writer, layout_for
+from jax_biasfc._quantizer.moments import Metric
+from jax_biasfc._quantizer.request import Request
 from jax_biasfc._quantizer.uses import Uses, find_uses, is_weights, leaves_by_path
-
-_DEFAULTS = {
-    "group_size": 32,
-    "zero_point": False,
-    "scale_dtype": jnp.float16,
-    "offset": False,
-    "table": None,
-}
-# A table's error reaches every later layer, and often the output layer too.
-_LOOKUP = {"bits": 8, "table": None}
 
 
 def quantize_params(
@@ -31,51 +24,63 @@ def quantize_params(
     params: Any,
     *args: Any,
     bits: int = 8,
+    bits_per_weight: float | None = None,
+    calibration: Iterable[Sequence[Any]] | None = None,
     exclude: str | Iterable[str] = (),
     quantize_activations: bool = False,
     **format_options: Any,
 ) -> Any:
     """`params`, with `QuantizedWeights` for the weights of `fun`'s products and lookups.
 
-    It traces `fun(params, *args)` to learn how each leaf is used, and runs nothing of it. Pass the
-    result to `accelerate(fun, as_arrays=True)`. A leaf that the function also needs whole, or does
-    not use, stays as it is.
+    It traces `fun(params, *args)` to learn how each leaf is used, and runs it only to calibrate.
+    Pass the result to `accelerate(fun, as_arrays=True)`. A leaf that the function also needs whole,
+    or does not use, stays as it is.
 
     Args:
         fun: any function that JAX can trace.
         params: a pytree, such as a dict of arrays or a model.
         args: the other arguments. Arrays may be `jax.ShapeDtypeStruct`s.
         bits: 4, 5, 6 or 8. Lookup tables always get 8.
+        bits_per_weight: a budget in place of `bits`: the mean over the quantized leaves, with
+            their scales. Each leaf's format is chosen to fit it. Lookup tables get 6 bits or more.
+        calibration: tuples like `args` that hold typical data, in a sequence that can be read more
+            than once. Rounding then minimises the error in each product's outputs.
         exclude: globs of dotted paths. Leaves at or under them stay in floats.
         quantize_activations: as in `quantize`.
         format_options: `quantize`'s `group_size`, `zero_point`, `scale_dtype`, `offset` and
-            `table`. Here scales are float16 by default.
+            `table`. Here scales are float16 by default. A budget keeps those that are given.
     """
-    op = "quantize_params"
-    options = checked_options(op, bits, quantize_activations, format_options)
-    leaves = dict(leaves_by_path(params))
-    excluded = excluded_paths(op, exclude, list(leaves))
-    quantized = {}
-    for uses in find_uses(op, fun, params, args):
-        if uses.summed and excluded.isdisjoint(uses.paths):
-            leaf = leaves[uses.paths[0]]
-            chosen = options | _LOOKUP if uses.is_looked_up else options
-            quantized[id(leaf)] = quantize_leaf(leaf, uses, chosen)
+    return quantized_params(
+        "quantize_params",
+        fun,
+        params,
+        args,
+        bits=bits,
+        bits_per_weight=bits_per_weight,
+        calibration=calibration,
+        exclude=exclude,
+        quantize_activations=quantize_activations,
+        **format_options,
+    )
+
+
+def quantized_params(
+    op: str, fun: Any, params: Any, args: Sequence[Any], /, *, exclude: Any = (), **options: Any
+) -> Any:
+    """`quantize_params`, whose errors name `op`."""
+    request = Request.checked(op, **options)
+    if request.calibration is not None and not args:
+        args, _ = checked_batches(op, request.calibration, args)
+    arrays = dict(leaves_by_path(params))
+    excluded = excluded_paths(op, exclude, list(arrays))
+    pairs = [
+        (arrays[uses.paths[0]], uses)
+        for uses in find_uses(op, fun, params, args)
+        if uses.summed and excluded.isdisjoint(uses.paths)
+    ]
+    results = quantize_leaves(request, pairs, fun, params, args)
+    quantized = {id(array): q for (array, _), q in zip(pairs, results, strict=True)}
     return jax.tree.map(lambda leaf: quantized.get(id(leaf), leaf), params, is_leaf=is_weights)
-
-
-def checked_options(
-    op: str, bits: Any, quantize_activations: Any, format_options: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The options for `quantize`, checked before anything is traced."""
-    if unknown := [name for name in format_options if name not in _DEFAULTS]:
-        raise TypeError(
-            f"{op}: got the option {unknown[0]}; the format's options are {', '.join(_DEFAULTS)}"
-        )
-    options = {**_DEFAULTS, **format_options, "bits": bits}
-    rounded_format(op, **options)
-    flag = checks.flag(op, "quantize_activations", quantize_activations)
-    return options | {"quantize_activations": flag}
 
 
 def excluded_paths(op: str, exclude: Any, paths: Sequence[str]) -> set[str]:
@@ -95,29 +100,83 @@ def excluded_paths(op: str, exclude: Any, paths: Sequence[str]) -> set[str]:
     return found
 
 
-def layout_for(uses: Uses, dtype: Any, options: Mapping[str, Any]) -> Layout:
-    """The layout of each of a leaf's matrices. The axes ahead of its shape become a stack.
+def quantize_leaves(
+    request: Request,
+    pairs: Sequence[tuple[Any, Uses]],
+    fun: Any = None,
+    params: Any = None,
+    args: Sequence[Any] = (),
+) -> list[QuantizedWeights]:
+    """Quantizes each array as its uses need. Only calibration calls `fun(params, *batch)`."""
+    op, leaves, calibration = request.op, [Leaf(*pair) for pair in pairs], None
+    choices = {leaf: _layouts(request, leaf) for leaf in leaves}
+    if request.calibration is not None:
+        _, count = checked_batches(op, request.calibration, args)
+        calibration = Calibration(op, fun, params, leaves, request.calibration, count)
+    if not leaves or (calibration is None and request.bits_per_weight is None):
+        return [_nearest(leaf, choices[leaf][0]) for leaf in leaves]
+    for leaf in leaves:
+        if isinstance(leaf.array, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise TypeError(
+                f"{op}: calibration and bits_per_weight need the weights' values; but "
+                f"{leaf.path!r} is abstract. bfc.load needs no target in the quantized formats."
+            )
 
-    Other stack axes become part of N. They go ahead of the rest of it, so that each of their
-    entries is one run of outputs, which a kernel can read as a matrix of its own.
-    """
-    op, shape, options = "quantize_params", uses.shape, dict(options)
-    first = next(axis for axis, size in enumerate(shape) if axis not in uses.stack and size > 1)
-    depth = max((axis + 1 for axis in uses.stack if axis < first), default=0)
-    rounds_x = options.pop("quantize_activations")
-    form, k_axes = rounded_format(op, version=2, **options), [axis - depth for axis in uses.summed]
-    layout = Layout.of(op, form, shape[depth:], dtype, tuple(k_axes), rounds_x)
-    n_axes = sorted(layout.n_axes, key=lambda axis: axis + depth not in uses.stack)
-    return dataclasses.replace(layout, n_axes=tuple(n_axes))
+    def metrics(is_asked_again: bool) -> Iterable[tuple[Matrix, Metric]]:
+        if calibration is not None:
+            return calibration.metrics(is_asked_again)
+        return (((leaf, i), Metric.uniform(leaf.k)) for leaf in leaves for i in range(leaf.count))
+
+    layouts = {leaf: own[0] for leaf, own in choices.items()}
+    if request.bits_per_weight is not None:
+        allowed = budget.allowed_bytes(op, request.bits_per_weight, choices)
+        errors = budget.expected_errors(choices, metrics(True))
+        if calibration is None:
+            weights = sensitivity.guessed(leaves)
+        else:
+            weights = sensitivity.measured(calibration, leaves)
+        layouts = budget.spend(allowed, choices, {a: weights[a] * errors[a] for a in leaves})
+    return _fitted(layouts, metrics(False))
 
 
-def quantize_leaf(leaf: Any, uses: Uses, options: Mapping[str, Any]) -> QuantizedWeights:
-    """`leaf`, rounded to the nearest codes in the layout that its uses need."""
-    layout = layout_for(uses, jax.dtypes.canonicalize_dtype(leaf.dtype), options)
+def _layouts(request: Request, leaf: Leaf) -> list[Layout]:
+    options = request.choices(leaf.uses.is_looked_up)
+    return list(dict.fromkeys(layout_for(leaf.uses, leaf.array.dtype, each) for each in options))
+
+
+def _nearest(leaf: Leaf, layout: Layout) -> QuantizedWeights:
+    """`leaf`, with each weight rounded to the nearest code."""
     rounded: Any = functools.partial(_round, layout=layout, zero_point=layout.format.zero_point)
-    for _ in range(leaf.ndim - len(layout.shape)):
+    for _ in leaf.stack_shape(layout):
         rounded = jax.vmap(rounded)
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return QuantizedWeights(jax.eval_shape(rounded, leaf), layout)
+    if isinstance(leaf.array, jax.ShapeDtypeStruct):
+        return QuantizedWeights(jax.eval_shape(rounded, leaf.array), layout)
     # Without waiting, NumPy leaves would all be on their way to the device at once.
-    return QuantizedWeights(jax.block_until_ready(rounded(leaf)), layout)
+    return QuantizedWeights(jax.block_until_ready(rounded(leaf.array)), layout)
+
+
+def _fitted(
+    layouts: Mapping[Leaf, Layout], metrics: Iterable[tuple[Matrix, Metric]]
+) -> list[QuantizedWeights]:
+    """Each leaf, rounded to suit its matrices' metrics, which come in order."""
+    results = []
+    with progress.bar("Rounding", sum(leaf.size for leaf in layouts), " weights") as bar:
+        for (leaf, number), metric in metrics:
+            if number == 0:
+                writer = Writer(leaf, layouts[leaf])
+            for columns in feedback.rounded(leaf, number, metric, layouts[leaf].format):
+                writer.add(columns)
+                bar.update(columns.codes.size)
+            if number == leaf.count - 1:
+                results.append(_placed(QuantizedWeights(writer.packed, layouts[leaf]), leaf))
+            del metric  # The next one may need a pass, which wants the room.
+    return results
+
+
+def _placed(q: QuantizedWeights, leaf: Leaf) -> QuantizedWeights:
+    """`q` on the devices that rounding to nearest would have left it on."""
+    if not isinstance(leaf.array, jax.Array) or not leaf.array.committed:
+        return jax.device_put(q)
+    if len(leaf.array.devices()) == 1:
+        return jax.device_put(q, *leaf.array.devices())
+    return jax.device_put(q, jax.tree.map(lambda a: a.sharding, _nearest(leaf, q._whole)))

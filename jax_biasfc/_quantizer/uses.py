@@ -33,6 +33,7 @@ class Uses:
     is_multiplied: bool
     is_looked_up: bool
     is_needed_whole: bool  # some use would need a float copy of packed weights
+    is_summed_both_ways: bool = False  # some product sums over N
 
 
 def _covered(view: View, cuts: Sequence[int]) -> tuple[set[int], set[int]]:
@@ -112,6 +113,7 @@ class _Recorder:
             is_multiplied=bool(self.products),
             is_looked_up=bool(self.indexed),
             is_needed_whole=self.is_whole or (is_used and summed is None),
+            is_summed_both_ways=len(set(self.products)) > 1,
         )
 
 
@@ -130,7 +132,7 @@ def _is_matrix(leaf: Any) -> bool:
     return is_array and dtypes.is_float(leaf.dtype) and leaf.ndim >= 2 and leaf.size > 0
 
 
-def _watching(
+def watching(
     op: str, fun: Any, params: Any, args: Sequence[Any], watchers: Mapping[int, Watcher]
 ) -> tuple[Callable[[list[Any]], Any], list[Any]]:
     """`fun(params, *args)` as a function of its arrays, and those. `watchers` go by a leaf's id."""
@@ -154,7 +156,7 @@ def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[Uses]
         if _is_matrix(leaf):
             paths.setdefault(id(leaf), []).append(path)
             recorders.setdefault(id(leaf), _Recorder(tuple(leaf.shape)))
-    jax.eval_shape(*_watching(op, fun, params, args, recorders))
+    jax.eval_shape(*watching(op, fun, params, args, recorders))
     return [recorder.uses(paths[key]) for key, recorder in recorders.items()]
 
 
@@ -197,25 +199,32 @@ class _Reporter:
 
 
 def observed(
-    op: str, fun: Any, params: Any, uses: Sequence[Uses], observer: Observer
+    op: str,
+    fun: Any,
+    params: Any,
+    uses: Sequence[Uses],
+    observer: Observer,
+    has_results: bool = True,
 ) -> Callable[..., Any]:
     """A function of `args` that runs `fun(params, *args)`, and shows `observer` products' inputs.
 
     `observer` is called while tracing, inside any loops and branches, with traced values. So it
     must keep them by an effect, such as `jax.debug.callback`. It sees the products of the leaves in
     `uses` that sum over their `summed` axes, unless a `shard_map` splits those or the stack. The
-    function is compiled once for each signature, and returns the arrays of `fun`'s result.
+    function is compiled once for each signature. It returns the arrays of `fun`'s result, or
+    without `has_results` none, and then computes only what the observer needs.
     """
     leaves = dict(leaves_by_path(params))
     watchers = {id(leaves[u.paths[0]]): _Reporter(u, observer) for u in uses if u.summed}
     compiled: dict[Any, Any] = {}
 
     def call(*args: Any) -> Any:
-        run, arrays = _watching(op, fun, params, args, watchers)
+        run, arrays = watching(op, fun, params, args, watchers)
         skeleton = arguments.split(args)[0]
         snapshot = Snapshot(skeleton.untraced)
+        program = jax.jit(lambda arrays: run(arrays)[1][: None if has_results else 0])
         # The snapshot is kept too, since its key holds only while its objects are alive.
-        program, _ = compiled.setdefault((skeleton.form, snapshot.key), (jax.jit(run), snapshot))
-        return program(arrays)[1]
+        program, _ = compiled.setdefault((skeleton.form, snapshot.key), (program, snapshot))
+        return program(arrays)
 
     return call

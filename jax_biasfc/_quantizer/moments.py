@@ -1,0 +1,119 @@
+"""What one matrix's inputs were, and what that says about how to round it.
+
+An error `e` in one output's weights costs `e @ H @ e`, where H is the mean of `outer(x, x)`.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A row of x counts for at most this many typical ones. A language model's first token is thousands
+# of times larger than the others in some layers, and would otherwise be all that H describes.
+_LARGEST_ROW = 25.0
+# Correlations measured on few rows are mostly chance. They are trusted as if this many more rows
+# for each input had shown none, and never completely.
+_DOUBT_PER_INPUT = 0.25
+_LEAST_DOUBT = 0.01
+# Likewise each input's size is drawn towards the mean size, as if by this many more rows,
+_DOUBT_OF_SIZES = 16
+# and has this part of the median added, so that no input that was quiet is thought to be free.
+_QUIETEST = 0.15
+_MOST_MARKS = 1 << 16
+
+
+class Metric(NamedTuple):
+    """H, factored: `e @ H @ e = sum(importance[order] * (e[order] + feedback @ e[order]) ** 2)`."""
+
+    importance: Any  # [K]: what is left of each input's mean square, once later ones explain it
+    order: Any = None  # [K]: the inputs, from the largest to the smallest
+    feedback: Any = None  # [K, K], strictly lower triangular; `None` where it is zero
+
+    @classmethod
+    def uniform(cls, k: int) -> "Metric":
+        return cls(np.ones(k, np.float32))
+
+    def energy(self, rows: Any) -> float:
+        """The sum of `w @ H @ w` over `rows`."""
+        if self.feedback is None:
+            return float(np.square(rows).sum(0) @ self.importance)
+        rows = rows[:, self.order]
+        return float(np.square(rows + rows @ self.feedback.T).sum(0) @ self.importance[self.order])
+
+
+class Moments:
+    """Sums `outer(x, x)`. Only the lower triangle is filled."""
+
+    def __init__(self, k: int) -> None:
+        self._sum = np.zeros((k, k), np.float32, order="F")
+        self._unit = 0.0  # brings x near 1, so that its squares neither overflow nor vanish
+        self._weight = self._squared_weight = 0.0
+        self._directions = np.random.default_rng(0).standard_normal((k, 2), np.float32)
+        self._marks = np.zeros(0, np.uint64)  # one for each different row
+
+    def add(self, x: Any) -> None:
+        """`x` is finite float32 `[rows, K]`."""
+        from scipy.linalg import blas  # It is slow to import.
+
+        self._unit = self._unit or float(np.abs(x).max(initial=0))
+        if not self._unit:
+            return
+        x = x / np.float32(self._unit)
+        weights = np.einsum("rk,rk->r", x, x)
+        if not weights.all():  # Padding, as an expert gets, is no evidence.
+            x, weights = x[weights > 0], weights[weights > 0]
+        if not len(x):
+            return
+        capped = np.minimum(weights, _LARGEST_ROW * np.median(weights))
+        x *= np.sqrt(capped / weights)[:, None]
+        self._sum = blas.ssyrk(1.0, x.T, 1.0, self._sum, lower=True, overwrite_c=True)
+        self._weight += capped.sum(dtype=np.float64)
+        self._squared_weight += np.square(capped, dtype=np.float64).sum()
+        if len(self._marks) < _MOST_MARKS:
+            # Without their last bits, rows that differ only by rounding get the same mark.
+            marks = (np.ascontiguousarray(x @ self._directions).view(np.uint32) >> 13).ravel()
+            self._marks = np.union1d(self._marks, marks.view(np.uint64))
+
+    def metric(self, least_doubt: float = 0.0) -> Metric:
+        """An estimate of H for inputs that were not seen. It uses up the sums."""
+        from scipy.linalg import lapack
+
+        h, k = self._sum, len(self._sum)
+        del self._sum
+        if not 0 < self._weight < np.inf:
+            return Metric.uniform(k)
+        # Repeated rows add no evidence, and rows of unequal size less than equal ones.
+        rows = self._weight**2 / self._squared_weight
+        rows = rows if len(self._marks) >= _MOST_MARKS else min(rows, len(self._marks))
+        h *= np.float32(k / self._weight)
+        seen = h.diagonal().copy()
+        is_live = seen > 1e-12
+        median = np.median(seen[is_live])
+        sizes = np.where(is_live, seen, median) + _QUIETEST * median + _DOUBT_OF_SIZES / rows
+        sizes = sizes.astype(np.float32)
+
+        inverse = np.where(is_live, 1 / np.maximum(seen, 1e-12), 0).astype(np.float32)
+        live = int(is_live.sum())
+        # Independent inputs would show this sum of squared correlations by chance alone. Its share
+        # of the sum that was found is the doubt that Ledoit and Wolf derive.
+        chance = live * (live - 1) / 2 / rows
+        found = float(np.einsum("ij,ij,j->i", h, h, inverse) @ inverse) - live
+        prior = _DOUBT_PER_INPUT * k
+        doubt = max(_LEAST_DOUBT + prior / (prior + rows), least_doubt, chance / max(found, 1e-9))
+        if doubt > 0.9 or not chance:
+            return Metric(sizes)
+
+        # Cholesky's factor explains each input by those before it, so the smallest go first here.
+        rising = np.argsort(sizes, kind="stable")
+        h += h.T
+        h = h.T[np.ix_(rising, rising)].T
+        h *= np.float32(1 - doubt)
+        np.fill_diagonal(h, sizes[rising])
+        factor, failed = lapack.spotrf(h, lower=True, overwrite_a=True)
+        if failed:
+            return Metric(sizes)
+        pivots = factor.diagonal().copy()
+        factor /= pivots
+        np.fill_diagonal(factor, 0)
+        importance = np.empty(k, np.float32)
+        importance[rising] = pivots**2
+        return Metric(importance, rising[::-1].copy(), factor.T[::-1, ::-1].copy())
