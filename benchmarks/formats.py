@@ -68,12 +68,13 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=4096, help="K and N")
     parser.add_argument("--copies", type=int, default=16, help="matrices that each kind rotates")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 256])
     args = parser.parse_args()
     columns = {}
     for rounded in (False, True):
         options = {"quantize_activations": rounded}
         weights = [stack(args.size, args.copies, kind | options) for kind in KINDS.values()]
-        for rows in (1, 256):
+        for rows in args.rows:
             chained = args.copies if rows == 1 else 1
             calls = [layers(q, rows, chained) for q in weights]
             # The kinds take turns, so that a change in the machine's speed affects them alike.

@@ -34,11 +34,11 @@ struct TileCodes {
 
 struct FloatBlock {
   float values[kBlock];
-  float sum[2];  // of the values in the group that ends with each half, for offsets to multiply
+  float sum[2];  // of the values in the group that ends with each half, for shifts to multiply
 
   BFC_INLINE void Set(const QuantizedProduct& p, const float* from) {
     __builtin_memcpy(values, from, sizeof values);
-    if (!p.offset.values.data) return;
+    if (!p.offset.values.data && !p.zero_point) return;
     BFC_UNROLL for (int half = 0; half < 2; ++half) {
       F32 lanes = {};
       BFC_UNROLL for (int i = 0; i < kBlock / 2; i += kFloatLanes) {
@@ -50,35 +50,43 @@ struct FloatBlock {
   }
 };
 
-template <class Packed, int kWidth, bool kZeroPoints>
+template <class Packed, int kWidth>
 struct FloatActivations {
   using Tile = TileCodes<Packed, kWidth>;
   using X = FloatBlock;
 
-  const Tile w;
+  const Tile& w;
 
   template <int kRows, class Add>
   BFC_INLINE void Multiply(const X* x, Add add) const {
-    F32 tile[kRows][kWidth];
-    Clear(tile);
+    // With one row, a second set of sums keeps the multipliers from waiting on each other.
+    constexpr int kSets = kRows * kWidth <= 2 ? 2 : 1;
+    F32 sets[kSets][kRows][kWidth];
+    const auto start = [&]() BFC_INLINE_LAMBDA { BFC_UNROLL for (auto& tile : sets) Clear(tile); };
+    const auto finish = [&](int half) BFC_INLINE_LAMBDA {
+      auto& tile = sets[0];
+      if (kSets > 1) Fill(tile, [&](int r, int v) { return tile[r][v] + sets[kSets - 1][r][v]; });
+      if (w.zeros) {
+        Fill(tile, [&](int r, int v) {
+          return Madd(w.zeros[half][v], Splat(-x[r].sum[half]), tile[r][v]);
+        });
+      }
+      add(half, tile);
+    };
+    start();
     _Pragma("GCC unroll 1") for (int part = 0; part < kBlockSteps; part += Packed::kPeriod) {
       ForSteps<0, Packed::kPeriod>([&](auto step) BFC_INLINE_LAMBDA {
-        if (step == 4 % Packed::kPeriod && part + step == 4 && w.is_split) {
-          add(0, tile);
-          Clear(tile);
-        }
+        if (step == 4 % Packed::kPeriod && part + step == 4 && w.is_split) finish(0), start();
         BFC_UNROLL for (int i = 0; i < 4; ++i) {
           const auto value = [&](int r) { return Splat(x[r].values[4 * (part + step) + i]); };
           const auto code = [&](int v) BFC_INLINE_LAMBDA {
-            const auto words = w.Words(v, part * Packed::kBits / 8);
-            const F32 stored = Packed::template Float<step>(words, i, w.table);
-            return kZeroPoints ? stored - w.zeros[(part + step) / 4][v] : stored;
+            return Packed::template Float<step>(w.Words(v, part * Packed::kBits / 8), i, w.table);
           };
-          MultiplyTile<FloatKind<float>>(value, code, tile);
+          MultiplyTile<FloatKind<float>>(value, code, sets[i % kSets]);
         }
       });
     }
-    add(1, tile);
+    finish(1);
   }
 };
 
@@ -113,19 +121,19 @@ BFC_INLINE Widener WidenerFor(const QuantizedProduct& p) {
 }
 
 // The block is cut into runs of panels, and a tile takes one from each, so that streams are long.
-// With kPlain, the weights are in the method's own packing and have no zero points, offsets or
-// split blocks. That is the usual case, and at one row the tests for those would show.
+// With kPlain, x has one row, and the weights are in the method's own packing and have no zero
+// points, offsets or split blocks. That is the usual case, in which the tests for those would show.
 template <class Method, int kRows, bool kPlain>
 void AccumulatePanels(const Product& product, const Block& block, const void* prepared, Sums sums) {
   using Tile = typename Method::Tile;
   using Packed = typename Tile::Packed;
   constexpr int kWidth = Tile::kWidth, kPerPanel = Tile::kPerPanel, kPanels = Tile::kPanels;
-  constexpr int kGroups = 32;  // whose scales are decoded together
+  constexpr int kLinesAhead = 12;  // in each panel, which covers the latency of memory
   // A good prefetcher keeps up by itself once a tile reads enough lines at a time.
   constexpr bool kPrefetch = kWeakPrefetcher || kPanels * Packed::kBlockBytes <= 8 * kCacheLine;
   const auto& p = static_cast<const QuantizedProduct&>(product);
   const int64_t run = CeilDiv(block.columns, kPanels * kPanel) * kPanel, groups = p.scale_groups;
-  const int rows = block.rows;
+  const int rows = kPlain ? 1 : block.rows;
   const GroupCursor start = GroupCursor::At(p, block.k);
   const bool is_split = !kPlain && GroupCursor::IsSplit(p);
   const bool has_zeros = !kPlain && p.zero_point, has_offsets = !kPlain && p.offset.values.data;
@@ -136,54 +144,53 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
   const auto* const end_x = first_x + CeilDiv(block.depth, kBlock) * rows;
 
   for (int64_t column = 0; column < run; column += kPanel) {
-    F32 totals[kMaxBlockRows][kWidth], scales[2][kWidth], offsets[2][kWidth], zeros[2][kWidth];
+    F32 totals[kMaxBlockRows][kWidth];
+    F32 scales[2][kWidth] = {}, offsets[2][kWidth] = {}, zeros[2][kWidth] = {};
     for (int row = 0; row < rows; ++row) {
       BFC_UNROLL for (F32& total : totals[row]) total = F32{};
     }
     alignas(kCacheLine) uint32_t widened[kPanels][ByteCodes::kWords * kPanel];
-    GroupBuffer<kGroups> buffers[kPanels];
-    GroupNumbers numbers[kPanels] = {};
     const uint32_t* stored[kPanels];
-    int64_t panels[kPanels];
-    BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
+    Outputs outputs[kWidth];
+    BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
       // A narrow block leaves part of the tile over, which repeats a panel that is read anyway.
-      panels[i] = PanelOf(p, block.matrix, block.column + Min(column + i * run, block.columns - 1));
-      stored[i] = WordsAt(p, panels[i], block.k);
+      const int64_t n = block.column + Min(column + v / kPerPanel * run, block.columns - 1);
+      outputs[v] = {PanelOf(p, block.matrix, n), v % kPerPanel * kFloatLanes};
+      stored[v / kPerPanel] = WordsAt(p, outputs[v].panel, block.k);
     }
+    GroupReader<kWidth> scale_reader(p, p.scale, outputs), offset_reader(p, p.offset, outputs);
     GroupCursor at = start;
-    int64_t first_group = -kGroups;
+    int64_t last_read = -1;
     for (const auto* x = first_x; x < end_x; x += rows, at.Next()) {
-      if (at.group - first_group >= kGroups) {
-        first_group = at.group;
-        BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
-          numbers[i] = buffers[i].Read(p, panels[i], first_group, kGroups);
-        }
-      }
       const auto read = [&](int half, int64_t group) BFC_INLINE_LAMBDA {
+        scale_reader.Read(group, scales[half]);
+        if (has_offsets) {
+          offset_reader.Read(group, offsets[half]);
+          BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+            offsets[half][v] = Madd(scales[half][v], Splat(p.value_bias), offsets[half][v]);
+          }
+        }
         BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
-          const GroupNumbers& from = numbers[v / kPerPanel];
-          const int64_t i = (group - first_group) * kPanel + v % kPerPanel * kFloatLanes;
-          scales[half][v] = Load<float>(from.scale + i);
-          if (kPrefetch && v % kPerPanel == 0) Prefetch(Address(from.scale + i) + 8 * kCacheLine);
-          if (has_offsets) offsets[half][v] = Load<float>(from.offset + i);
-          if (has_zeros) zeros[half][v] = Load<float>(from.zero + i);
+          if (has_zeros) zeros[half][v] = scale_reader.ZeroPoints(group, v);
         }
       };
-      if (is_split || has_zeros) read(0, at.group);
-      read(1, is_split ? at.Last(groups) : at.group);
+      if (is_split) read(0, at.group);
+      if (kPlain || at.group != last_read) read(1, is_split ? at.Last(groups) : at.group);
+      last_read = at.group;
       Tile codes = {{}, has_zeros ? zeros : nullptr, table, is_split};
       BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
-        BFC_UNROLL for (int line = 0; kPrefetch && line < Packed::kWords; ++line) {
-          Prefetch(Address(stored[i]) + (12 + line) * kCacheLine);
+        BFC_UNROLL for (int line = 0; line < Packed::kWords; ++line) {
+          if (kPrefetch) Prefetch(Address(stored[i]) + (kLinesAhead + line) * kCacheLine);
         }
         if (widen) widen(stored[i], table, widened[i]);
         codes.panels[i] = widen ? widened[i] : stored[i];
         stored[i] += words * kPanel;
       }
-      const Method method{codes};
+      Method method{codes};  // GCC would keep a const object in memory.
       ForRowTiles<kRows>(0, rows, [&](int row, auto count) BFC_INLINE_LAMBDA {
         constexpr int kCount = decltype(count)::value;
-        asm volatile("" ::: "memory");  // Or GCC would first copy the codes to the stack.
+        // Or GCC would first copy the codes to the stack.
+        if (!kPlain) asm volatile("" ::: "memory");
         const auto add = [&](int half, F32(&tile)[kCount][kWidth]) BFC_INLINE_LAMBDA {
           Fill(tile,
                [&](int r, int v) { return Madd(tile[r][v], scales[half][v], totals[row + r][v]); });

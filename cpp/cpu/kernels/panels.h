@@ -23,45 +23,39 @@ BFC_INLINE const uint32_t* WordsAt(const QuantizedProduct& p, int64_t panel, uin
 template <class Packed>
 __attribute__((noinline)) void Dequantize(const QuantizedProduct& p, int64_t matrix, uint64_t n,
                                           int64_t k, int64_t blocks, F32* to, int64_t stride) {
-  constexpr int kRun = 8;  // blocks whose scales are decoded together
-  const int64_t panel = PanelOf(p, matrix, n), lane = n % kPanel;
-  const uint32_t* codes = WordsAt(p, panel, k) + lane;
+  const Outputs outputs[] = {{PanelOf(p, matrix, n), static_cast<int64_t>(n % kPanel)}};
+  const uint32_t* codes = WordsAt(p, outputs[0].panel, k) + outputs[0].lane;
   const Table table(p.table);
-  GroupCursor at = GroupCursor::At(p, k);
-  GroupBuffer<2 * kRun> buffer;
-  for (; blocks > 0; blocks -= kRun) {
-    const int64_t first = at.group, count = Min(kRun, blocks);
-    const GroupNumbers numbers = buffer.Read(p, panel, first, count << GroupCursor::IsSplit(p));
-    for (int64_t block = 0; block < count; ++block, at.Next(), codes += Packed::kWords * kPanel) {
-      const auto run = [&](auto is_shifted) BFC_INLINE_LAMBDA {
-        F32 scale, zero = {}, offset = {};
-        const auto read = [&](int64_t group) BFC_INLINE_LAMBDA {
-          const int64_t i = (group - first) * kPanel + lane;
-          scale = Load<float>(numbers.scale + i);
-          if (is_shifted && numbers.zero) zero = Load<float>(numbers.zero + i);
-          if (is_shifted && numbers.offset) offset = Load<float>(numbers.offset + i);
-        };
-        read(at.group);
-        for (int part = 0; part < kBlockSteps; part += Packed::kPeriod) {
-          const auto words = [&](int word) {
-            return Load<uint32_t>(codes + (part * Packed::kBits / 8 + word) * kPanel);
-          };
-          ForSteps<0, Packed::kPeriod>([&](auto step) BFC_INLINE_LAMBDA {
-            if (step == 4 % Packed::kPeriod && part + step == 4) read(at.Last(p.scale_groups));
-            F32 values[4];
-            BFC_UNROLL for (int i = 0; i < 4; ++i) {
-              values[i] = Packed::template Float<step>(words, i, table);
-            }
-            BFC_UNROLL for (const F32& value : values) {
-              *to = is_shifted ? Madd(value - zero, scale, offset) : value * scale;
-              to += stride;
-            }
-          });
-        }
-      };
-      numbers.zero || numbers.offset ? run(std::true_type{}) : run(std::false_type{});
+  GroupReader<1> scales(p, p.scale, outputs), offsets(p, p.offset, outputs);
+  const auto run = [&](auto is_shifted) BFC_INLINE_LAMBDA {
+    F32 scale[1] = {}, offset[1] = {}, zero = Splat(-p.value_bias);
+    const auto read = [&](int64_t group) BFC_INLINE_LAMBDA {
+      scales.Read(group, scale);
+      if (is_shifted && p.zero_point) zero = scales.ZeroPoints(group, 0);
+      if (is_shifted && p.offset.values.data) offsets.Read(group, offset);
+    };
+    for (GroupCursor at = GroupCursor::At(p, k); blocks > 0; --blocks, at.Next()) {
+      read(at.group);
+      for (int part = 0; part < kBlockSteps; part += Packed::kPeriod) {
+        const auto words = [&](int word) { return Load<uint32_t>(codes + word * kPanel); };
+        ForSteps<0, Packed::kPeriod>([&](auto step) BFC_INLINE_LAMBDA {
+          if (step == 4 % Packed::kPeriod && part + step == 4 && GroupCursor::IsSplit(p)) {
+            read(at.Last(p.scale_groups));
+          }
+          F32 values[4];
+          BFC_UNROLL for (int i = 0; i < 4; ++i) {
+            values[i] = Packed::template Float<step>(words, i, table);
+          }
+          BFC_UNROLL for (const F32& value : values) {
+            *to = is_shifted ? Madd(value - zero, scale[0], offset[0]) : value * scale[0];
+            to += stride;
+          }
+        });
+        codes += Packed::kPeriod * Packed::kBits / 8 * kPanel;
+      }
     }
-  }
+  };
+  p.zero_point || p.offset.values.data ? run(std::true_type{}) : run(std::false_type{});
 }
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -117,7 +117,6 @@ bool IsPlain(const QuantizedProduct& p) {
   return !p.zero_point && !p.offset.values.data && !GroupCursor::IsSplit(p);
 }
 
-template <bool kZeroPoints>
 void UseFloats(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
   constexpr Tile kTile = kFloatTiles.panel, kFlat = kFloatTiles.flat;
   if (rows > kMaxPanelRows) return UsePacked<ForwardWeights>(kernel);
@@ -126,12 +125,11 @@ void UseFloats(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
     constexpr bool kHasOwn =
         std::is_same_v<Packed, ByteCodes> || std::is_same_v<Packed, NibbleCodes>;
     constexpr int kRows = kHasOwn ? kFlat.rows : kFlatRows;
-    if (rows <= kRows) {
-      using Method = FloatActivations<Packed, kFlat.width, kZeroPoints && !Packed::kIsIndex>;
-      return UsePanels<Method, kRows>(kernel);
-    }
+    using Flat = FloatActivations<Packed, kFlat.width>;
+    if (rows == 1 && IsPlain(p)) return UsePanels<Flat, 1, true>(kernel);
+    if (rows <= kRows) return UsePanels<Flat, kRows>(kernel);
     using Read = std::conditional_t<kHasOwn, Packed, ByteCodes>;
-    UsePanels<FloatActivations<Read, kTile.width, kZeroPoints>, kTile.rows>(kernel);
+    UsePanels<FloatActivations<Read, kTile.width>, kTile.rows>(kernel);
   });
 }
 
@@ -182,7 +180,7 @@ ProductKernel ChooseQuantized(const QuantizedProduct& p, int64_t rows) {
   } else if (!p.transpose_w) {
     UsePacked<BackwardWeights>(kernel);
   } else {
-    p.zero_point ? UseFloats<true>(kernel, p, rows) : UseFloats<false>(kernel, p, rows);
+    UseFloats(kernel, p, rows);
   }
   return kernel;
 }

@@ -97,7 +97,7 @@ struct WideValues {
   using Tile = TileCodes<Packed, kWidth>;
   using X = ByteBlock;
 
-  const Tile w;
+  const Tile& w;
 
   BFC_INLINE U32 Start(const X& x, int half, int) const { return Splat(x.start[half]); }
   BFC_INLINE U32 Totals(U32 sums) const { return sums; }
@@ -138,14 +138,15 @@ struct SmallValues {
   // Sums of 16 bits hold this many steps, and are then added to those of 32.
   static constexpr int kRun = Max(kBlockSteps >> (Packed::kBits - 4), 1);
 
-  const Tile w;
+  const Tile& w;
 
   static BFC_INLINE U32 MultiplyAdd(U32 w, U32 x, U32 sums) { return NibbleMadd(w, x, sums); }
 
   template <int kRows, class Add>
   BFC_INLINE void Multiply(const X* x, Add add) const {
     U32 narrow[kRows][kWidth];
-    MultiplyIntegers<kRows>(Walk<kRows>{w, narrow}, x, add);
+    Walk<kRows> walk{w, narrow};
+    MultiplyIntegers<kRows>(walk, x, add);
   }
 
   template <int kRows>
@@ -193,7 +194,7 @@ struct UnpackedNibbles {
   using Tile = TileCodes<NibbleCodes, kWidth>;
   using X = UnsignedBlock;
 
-  const Tile w;
+  const Tile& w;
   U32 codes[kBlockSteps][kWidth];
   U32 start[2][kWidth];  // for the sums: it cancels the offsets
 

@@ -1,5 +1,5 @@
-// Turns stored scales and offsets into floats. No kernel is compiled for a type of scale: they are
-// decoded here, outside the inner loops.
+// Turns stored scales and offsets into floats. No kernel is compiled for a type of scale: that is
+// one well-predicted branch for each group, outside the loop over its codes.
 
 #pragma once
 
@@ -13,9 +13,8 @@ struct PowerOfTwo {
 
 // A byte is the exponent field of a float32, except that 255 is NaN and not infinity.
 BFC_INLINE F32 LoadScales(const PowerOfTwo* p) {
-  const U32 exponent =
-      U32(__builtin_convertvector(Load<float>(reinterpret_cast<const int8_t*>(p)), I32)) & 0xff;
-  return F32(exponent << 23 | (exponent + 1) >> 8 << 22);
+  const I32 byte = __builtin_convertvector(Load<float>(reinterpret_cast<const int8_t*>(p)), I32);
+  return F32(byte == -1 ? U32(byte) : U32(byte) << 24 >> 1);
 }
 template <class Element>
 BFC_INLINE F32 LoadScales(const Element* p) {
@@ -38,78 +37,77 @@ BFC_INLINE void WithScales(Scales scales, Use use) {
   }
 }
 
-// Writes `count` groups of one panel, from group `first` on, as `[group][kPanel]`. It also starts
-// to fetch as many again, which are the next that a kernel needs.
-inline __attribute__((noinline)) void DecodeGroups(const QuantizedProduct& p, const PerGroup& from,
-                                                   int64_t panel, int64_t first, int64_t count,
-                                                   float* to) {
-  constexpr int kVectors = kPanel / kFloatLanes;
-  F32 output[kVectors];
-  const auto* exponent = reinterpret_cast<const PowerOfTwo*>(p.exponent);
-  BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
-    output[v] =
-        exponent ? LoadScales(exponent + panel * p.exponent_stride + v * kFloatLanes) : Splat(1.0f);
-  }
-  // A group size that goes with supergroups is a power of two.
-  const int shift = from.block.data ? __builtin_ctzll(kSupergroup / p.group_size) : 62;
-  for (int64_t group = first, last; group < first + count; group = last) {
-    F32 factor[kVectors];
-    BFC_UNROLL for (int v = 0; v < kVectors; ++v) factor[v] = output[v];
-    if (from.block.data) {
-      WithScales(from.block, [&](auto* blocks) {
-        blocks += (panel * p.supergroups + (group >> shift)) * kPanel;
-        Prefetch(Address(blocks + 8 * kPanel));
-        BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          factor[v] *= LoadScales(blocks + v * kFloatLanes);
-        }
-      });
+BFC_INLINE F32 BlockFactors(Scales factors, int64_t at) {
+  F32 loaded = {};
+  WithScales(factors, [&](auto* values) {
+    Prefetch(Address(values + at) + 2 * kCacheLine);
+    loaded = LoadScales(values + at);
+  });
+  return loaded;
+}
+
+// A vector of outputs: its panel's position in the stack, and its first lane there.
+struct Outputs {
+  int64_t panel, lane;
+};
+
+// Reads the scales, or the offsets, of kWidth vectors of outputs as the groups go by. They are read
+// between the codes, and not in a pass of their own, which would leave memory idle.
+template <int kWidth>
+class GroupReader {
+ public:
+  BFC_INLINE GroupReader(const QuantizedProduct& p, const PerGroup& from,
+                         const Outputs (&outputs)[kWidth])
+      : p_(p), from_(from), values_(from.values), outputs_(outputs) {
+    BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+      first_[v] = outputs[v].panel * p.scale_groups * kPanel + outputs[v].lane;
     }
-    last = Min(((group >> shift) + 1) << shift, first + count);
-    WithScales(from.values, [&](auto* values) {
-      values += (panel * p.scale_groups + group) * kPanel;
-      for (int64_t i = group; i < last; ++i, values += kPanel, to += kPanel) {
-        Prefetch(Address(values + count * kPanel));
-        BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          Store(to + v * kFloatLanes, LoadScales(values + v * kFloatLanes) * factor[v]);
-        }
+  }
+
+  // Groups must be read in order.
+  BFC_INLINE void Read(int64_t group, F32 (&to)[kWidth]) {
+    if (group >= factors_end_) ReadFactors(group);
+    WithScales(values_, [&](auto* values) BFC_INLINE_LAMBDA {
+      BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+        const auto* at = values + first_[v] + group * kPanel;
+        if (v * kFloatLanes % kPanel == 0) Prefetch(Address(at) + 8 * kCacheLine);
+        to[v] = LoadScales(at) * factors_[v];
       }
     });
   }
-}
 
-// The numbers of a run of one panel's groups, each as `[group][kPanel]`.
-struct GroupNumbers {
-  const float* scale;
-  const float* offset;  // or null
-  const int8_t* zero;   // or null
-};
-
-// Room for those of them that are not stored in that form.
-template <int kGroups>
-struct GroupBuffer {
-  alignas(kCacheLine) float scale[kGroups * kPanel];
-  alignas(kCacheLine) float offset[kGroups * kPanel];
-
-  // `count` may reach past the last group.
-  BFC_INLINE GroupNumbers Read(const QuantizedProduct& p, int64_t panel, int64_t first,
-                               int64_t count) {
-    const int64_t at = (panel * p.scale_groups + first) * kPanel;
-    const int64_t present = Min(count, p.scale_groups - first);
-    GroupNumbers numbers = {scale, nullptr, p.zero_point ? p.zero_point + at : nullptr};
-    if (p.scale.values.type == ScaleType::kF32 && !p.exponent && !p.scale.block.data) {
-      numbers.scale = static_cast<const float*>(p.scale.values.data) + at;
-    } else {
-      DecodeGroups(p, p.scale, panel, first, present, scale);
-    }
-    if (!p.offset.values.data) return numbers;
-    DecodeGroups(p, p.offset, panel, first, present, offset);
-    for (int64_t i = 0; p.value_bias != 0 && i < present * kPanel; i += kFloatLanes) {
-      Store(offset + i,
-            Madd(Load<float>(numbers.scale + i), Splat(p.value_bias), Load<float>(offset + i)));
-    }
-    numbers.offset = offset;
-    return numbers;
+  BFC_INLINE F32 ZeroPoints(int64_t group, int v) const {
+    return Load<float>(p_.zero_point + first_[v] + group * kPanel);
   }
+
+ private:
+  // What the stored numbers are multiplied by: the outputs' exponents, and the supergroup's
+  // factors.
+  BFC_INLINE void ReadFactors(int64_t group) {
+    const auto* exponent = reinterpret_cast<const PowerOfTwo*>(p_.exponent);
+    BFC_UNROLL for (int v = 0; v < kWidth; ++v) {
+      const auto [panel, lane] = outputs_[v];
+      factors_[v] =
+          exponent ? LoadScales(exponent + panel * p_.exponent_stride + lane) : Splat(1.f);
+    }
+    factors_end_ = INT64_MAX;
+    if (!from_.block.data) return;
+    // A group size that goes with supergroups is a power of two.
+    const int shift = __builtin_ctz(kSupergroup) - __builtin_ctzll(p_.group_size);
+    factors_end_ = ((group >> shift) + 1) << shift;
+    for (int v = 0; v < kWidth; ++v) {
+      const auto [panel, lane] = outputs_[v];
+      factors_[v] *=
+          BlockFactors(from_.block, (panel * p_.supergroups + (group >> shift)) * kPanel + lane);
+    }
+  }
+
+  const QuantizedProduct& p_;
+  const PerGroup& from_;
+  const Scales values_;
+  const Outputs (&outputs_)[kWidth];
+  int64_t first_[kWidth], factors_end_ = 0;
+  F32 factors_[kWidth] = {};
 };
 
 // Follows which groups a block lies in, without a division for each. A block has one group, or with
