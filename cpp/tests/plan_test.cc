@@ -87,7 +87,7 @@ void CheckLayer(const Kernels& kernels, Layer layer) {
     Check(kernels.name, nk ? "f32 [N, K]" : "f32 [K, N]", dense(Type::kF32), kernels.dense, 4);
     Check(kernels.name, nk ? "bf16 [N, K]" : "bf16 [K, N]", dense(Type::kBF16), kernels.dense, 2);
     Check(kernels.name, nk ? "int8 [N, K]" : "int8 [K, N]",
-          OneRow<Int8Product>(layer, Type::kI8, nk), kernels.int8, 1);
+          OneRow<ZeroPointProduct>(layer, Type::kI8, nk), kernels.int8, 1);
   }
   for (const int bits : {4, 8}) {
     for (const bool rounds : {false, true}) {
