@@ -6,6 +6,7 @@ import platform
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -28,15 +29,18 @@ def describe() -> dict[str, str]:
     from jax_biasfc._runtime import ffi
 
     cpu = system_field("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
-    family = system_field("/proc/cpuinfo", r"cpu family\s*: (.*)")
+    # A virtual machine often hides the product's name, but not these two numbers.
+    family, model = (system_field("/proc/cpuinfo", rf"{f}\s*: (.*)") for f in ("family", "model"))
     pages = system_field("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(.*)\]")
     installed = {d.name: d.version for d in metadata.distributions()}
-    packages = [f"{p} {installed.get(p)}" for p in ("jax", "numpy", "torch", "onnxruntime")]
+    packages = [f"{p} {installed[p]}" for p in ("numpy", "torch", "onnxruntime") if p in installed]
     return {
-        "CPU": f"{cpu}{f' (family {family})' if family else ''}, {CORES} cores",
+        "CPU": f"{cpu}{f' (family {family}, model {model})' if family else ''}, {CORES} cores",
         "Instruction set": str(ffi.instruction_set()),
         "Huge pages": pages or "none",
+        "JAX": installed["jax"],
         "Versions": ", ".join([f"Python {platform.python_version()}", *packages]),
+        "Date": str(date.today()),
     }
 
 
