@@ -12,6 +12,7 @@ import numpy as np
 
 import jax_biasfc as bfc
 
+from . import pages
 from .timing import clock
 
 HALF: dict[str, Any] = {"scale_dtype": jnp.float16}
@@ -69,7 +70,7 @@ def main() -> None:
     parser.add_argument("--copies", type=int, default=16, help="matrices that each kind rotates")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 256])
-    args = parser.parse_args()
+    args = pages.arguments(parser, "formats")
     columns = {}
     for rounded in (False, True):
         options = {"quantize_activations": rounded}
@@ -86,12 +87,18 @@ def main() -> None:
                 ratio *= weights[0].nbytes / q.nbytes if rows == 1 else 1
                 seconds = statistics.median(turn[i] for turn in turns) / chained
                 cells.append(f"{seconds * 1e3:.2f} ({ratio:.2f})")
-            columns[f"{rows} by {'int8' if rounded else 'float'} x"] = cells
-    print("Milliseconds. In brackets, the ratio to version 1: at one row for each byte, to its")
-    print("4 bits; at 256 rows, to its 4 bits for 4-bit codes and to its 8 bits for the others.\n")
-    print("| Kind | Bits a weight |", " | ".join(columns), "|\n|---|---|" + "---|" * len(columns))
-    for name, q, *cells in zip(KINDS, weights, *columns.values(), strict=True):
-        print(f"| {name} | {q.bits_per_weight:.2f} |", " | ".join(cells), "|")
+            columns[f"M={rows}, {'int8' if rounded else 'float'} x"] = cells
+    table = [
+        {"Kind": name, "Bits a weight": f"{q.bits_per_weight:.2f}"}
+        | {heading: cells[i] for heading, cells in columns.items()}
+        for i, (name, q) in enumerate(zip(KINDS, weights, strict=True))
+    ]
+    legend = (
+        f"Milliseconds for M rows by {args.size} x {args.size} weights. In brackets is the time "
+        "over version 1's. At one row that is for each byte, beside its 4 bits. With more rows, "
+        "4-bit kinds are set beside its 4 bits, and the others beside its 8 bits."
+    )
+    pages.show(args, f"{pages.table(table)}\n{legend}")
 
 
 if __name__ == "__main__":

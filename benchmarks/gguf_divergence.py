@@ -20,6 +20,7 @@ from jax import Array
 import jax_biasfc as bfc
 from examples import llama
 
+from . import pages
 from .language_models import prose
 
 WINDOW = 512  # llama.cpp scores the second half of each window, but for its last token
@@ -56,17 +57,20 @@ def main() -> None:
     parser.add_argument("exact", type=Path)
     parser.add_argument("rounded", type=Path)
     parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens each")
-    arguments = parser.parse_args()
+    arguments = pages.arguments(parser, "gguf divergence")
     theirs, tokens = _llama_cpp(arguments.exact, arguments.rounded, arguments.windows)
     exact = _log_probabilities(arguments.exact, tokens)
-    print("| Run by | Mean KL divergence | Over llama.cpp's |\n|---|---|---|")
-    print(f"| llama.cpp | {theirs:.4f} | 1 |")
+    means = {"llama.cpp": theirs}
     for quantize_activations, label in {False: "float", True: "quantized"}.items():
         found = _log_probabilities(arguments.rounded, tokens, quantize_activations)
-        ours = (np.exp(exact) * (exact - found)).sum(-1, np.float64).mean()
-        print(
-            f"| the example, {label} activations | {ours:.4f} | {ours / theirs:.2f} |", flush=True
-        )
+        divergence = (np.exp(exact) * (exact - found)).sum(-1, np.float64).mean()
+        means[f"the example, {label} activations"] = divergence
+    rows = [
+        {"Run by": name, "Mean KL divergence": f"{mean:.4f}"}
+        | {"Over llama.cpp's": f"{mean / theirs:.2f}"}
+        for name, mean in means.items()
+    ]
+    pages.show(arguments, pages.table(rows))
 
 
 if __name__ == "__main__":

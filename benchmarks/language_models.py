@@ -1,18 +1,17 @@
-"""Tokens a second of whole language models, beside the best plain-JAX decoder in the same run.
+"""Whole language models: tokens a second beside plain JAX and llama.cpp, and GPT-2's perplexity.
 
 Run `python -m benchmarks.language_models` from the repository root on an idle machine. It needs
-the llama extra, and downloads GPT-2 once. `--suites perplexity` measures quality instead.
+the llama extra, and downloads GPT-2 once. With `--write`, each suite goes into the docs as soon as
+it has finished.
 """
 
 import argparse
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +22,15 @@ import jax_biasfc as bfc
 from examples import gpt2, llama
 from examples.gpt2 import Params
 
-from . import machine
-from .contenders.jnp import MAX_ROWS, products
-from .tasks import LAYOUTS, Task
-from .timing import clock, paired
+from . import machine, pages
+from .decoders import FORMATS, Model, race
+from .timing import paired
 
-LENGTH = 128  # of the key-value cache, all of which every step reads
+# The batch, and the tokens in a step.
 CASES = {"batch-1": (1, 1), "batch-8": (8, 1), "prompt-128": (1, 128)}
-FLOATS = {"float32": "f32", "bf16": "bf16"}  # the example's names, and those of the tasks
-FINALISTS = 2  # plain spellings that get a whole decoder, after a heat on their products alone
-SUITES = ("gpt2", "llama", "training", "perplexity")
+TITLES = {"batch-1": "batch 1", "batch-8": "batch 8", "prompt-128": "a prompt of 128 tokens"}
+SUITES = ("gpt2", "perplexity", "llama.cpp", "llama", "training")  # Each has a place in the docs.
+GPT2 = "openai-community/gpt2"
 SMOLLM2 = llama.Config(kv_heads=3, frequencies=tuple(llama.frequencies(1e5, 64).tolist()))
 
 
@@ -58,147 +56,8 @@ def random_llama(
     return ends | {"blocks": [block() for _ in range(blocks)]}
 
 
-class Model(NamedTuple):
-    params: Params  # float32, with matrices as [N, K]
-    hidden: Callable[..., tuple[Array, Any]]
-    empty_cache: Callable[[Params, int, int], Any]
-    can_scan: bool = False
-
-
-@dataclasses.dataclass
-class Spelling:
-    """A way to store weights and to write their product in plain JAX."""
-
-    weights: str
-    layout: str
-    name: str
-    product: Callable[[Array, Array], Array]
-
-    def __str__(self) -> str:
-        return f"{self.weights} {self.layout} {self.name}"
-
-    def __call__(self, x: Array, w: Array, b: Array | None = None) -> Array:
-        y = self.product(x.reshape(-1, x.shape[-1]), w).reshape(*x.shape[:-1], -1)
-        return y if b is None else y + b
-
-
-class Decoder(NamedTuple):
-    name: str
-    params: Params  # "head" is the output layer
-    dense: Callable[..., Array] = gpt2.dense
-    head: Callable[..., Array] = gpt2.dense
-    is_ours: bool = False
-
-
-def _stores(params: Params) -> dict[tuple[str, str], Params]:
-    """The parameters in each format, and the float ones in both layouts."""
-    stores = {}
-    for weights in gpt2.FORMATS:
-        stored = gpt2.convert(params, weights)
-        stores[weights, "nk"] = stored = stored | {"head": stored["embedding"]}
-        if weights in FLOATS:
-            matrices = {part: stored[part] for part in ("blocks", "head")}
-            stores[weights, "kn"] = stored | jax.tree.map(jnp.transpose, matrices)
-    return stores
-
-
-def _ranked(stores: dict[tuple[str, str], Params], part: str, rows: int) -> list[Spelling]:
-    """All spellings, fastest first, by their time on the products of the blocks or of the head."""
-
-    def seconds(spelling: Spelling) -> float:
-        stored = stores[spelling.weights, spelling.layout][part]
-        groups = stored if part == "blocks" else [stored]
-        groups = [[a for a in jax.tree.leaves(group) if a.ndim == 2] for group in groups]
-        xs = [jnp.ones((rows, w.shape[spelling.layout.index("k")])) for w in groups[0]]
-        run = jax.jit(lambda xs, ws: list(map(spelling.product, xs, ws)))
-        jax.block_until_ready(run(xs, groups[0]))
-        some = groups if rows < LENGTH else groups[:3]  # Many rows are not bound by memory.
-        return min(
-            clock(lambda: [jax.block_until_ready(run(xs, ws)) for ws in some]) for _ in "abc"
-        )
-
-    spellings = [
-        Spelling(weights, layout, name, product)
-        for weights, short in FLOATS.items()
-        for layout in LAYOUTS
-        for name, product in products(Task("fc", short, ()), layout).items()
-        if rows <= MAX_ROWS.get(name, rows)
-    ]
-    return sorted(spellings, key=seconds)
-
-
-def _decoders(
-    model: Model, stores: dict[tuple[str, str], Params], shape: tuple[int, int]
-) -> Iterator[Decoder]:
-    for weights in FLOATS:
-        usual = Spelling(weights, "kn", "x @ w", jnp.matmul)
-        yield Decoder(str(usual), stores[weights, "kn"], usual, usual)
-    head = _ranked(stores, "head", shape[0])[0]
-    for blocks in _ranked(stores, "blocks", shape[0] * shape[1])[:FINALISTS]:
-        params = stores[blocks.weights, blocks.layout]
-        params = params | {"head": stores[head.weights, head.layout]["head"]}
-        yield Decoder(f"{blocks}; head {head}", params, blocks, head)
-    for weights in gpt2.FORMATS:
-        yield Decoder(weights, stores[weights, "nk"], is_ours=True)
-    if model.can_scan:
-        for weights in ("bf16", "int4"):
-            scanned = llama.stacked(stores[weights, "nk"])
-            yield Decoder(f"{weights}, scanned", scanned, is_ours=True)
-            if weights in FLOATS:
-                yield Decoder(f"{weights} nk x @ w.T, scanned", scanned)
-
-
-def _compile(model: Model, shape: tuple[int, int], decoder: Decoder) -> Callable[[], np.ndarray]:
-    """One step as a decoder takes it: tokens in from the host, and logits back to it."""
-
-    def step(params: Params, tokens: Array, cache: Any, start: Array) -> tuple[Array, Any]:
-        x, cache = model.hidden(params, tokens, cache, start, decoder.dense)
-        return decoder.head(x[:, -1], params["head"]), cache
-
-    tokens, start = np.arange(100, 100 + np.prod(shape), dtype=np.int32).reshape(shape), np.int32(0)
-    cache = model.empty_cache(decoder.params, shape[0], LENGTH)
-    fun = bfc.accelerate(step, as_arrays=True) if decoder.is_ours else step
-    jitted = jax.jit(fun, donate_argnums=2)
-    compiled = jitted.lower(decoder.params, tokens, cache, start).compile()
-
-    def call() -> np.ndarray:
-        nonlocal cache
-        logits, cache = compiled(decoder.params, tokens, cache, start)
-        return np.asarray(logits)
-
-    return call
-
-
-def _race(title: str, model: Model, decoders: list[Decoder], shape: tuple[int, int]) -> None:
-    rows = shape[0] * shape[1]
-    with ThreadPoolExecutor(machine.CORES) as pool:
-        built = pool.map(functools.partial(_compile, model, shape), decoders)
-        calls = {decoder.name: call for decoder, call in zip(decoders, built, strict=True)}
-    expected = calls["float32 kn x @ w"]()
-    for name, call in calls.items():
-        # Quality is judged by perplexity. This only catches a decoder that is simply wrong.
-        if not np.corrcoef(call().ravel(), expected.ravel())[0, 1] > 0.9:
-            raise RuntimeError(f"{title}: the logits of {name} are wrong")
-
-    # Rounds, so that drift hits all alike. A plain decoder that is far behind drops out.
-    plain = [decoder.name for decoder in decoders if not decoder.is_ours]
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    racing = list(calls)
-    for turn in range(7 if rows < LENGTH else 5):
-        for name in racing:
-            samples[name] += [clock(calls[name]) for _ in range(5 if turn and rows == 1 else 1)]
-        limit = 1.5 * min(min(samples[name]) for name in plain)
-        racing = [name for name in racing if name not in plain or min(samples[name]) < limit]
-    seconds = {name: median(times) for name, times in samples.items()}
-    best = min(seconds[name] for name in plain)
-    print(f"\n{title}: tokens a second, and the ratio to the best plain JAX")
-    for name in sorted(plain, key=seconds.__getitem__) + [n for n in calls if n not in plain]:
-        label = f"{'plain' if name in plain else 'ours'} {name}"
-        print(f"  {label:72}{rows / seconds[name]:8.1f}{best / seconds[name]:7.2f}", flush=True)
-
-
-def _training() -> None:
-    print("\nGradient through a scan of 8 Llama-style blocks: ms plain, ms accelerated, ratio")
+def _training() -> dict[str, dict[str, float]]:
+    """Plain JAX's time over ours, for the gradient through a scan of blocks."""
     master = random_llama(blocks=8, vocabulary=2048)
 
     def loss(params: Params, tokens: Array) -> Array:
@@ -210,14 +69,15 @@ def _training() -> None:
         gradient = jax.jit(jax.grad(fun))
         return lambda: jax.block_until_ready(gradient(*args))
 
-    for weights in ("float32", "bf16"):
+    ratios: dict[str, dict[str, float]] = {"float32": {}, "bf16": {}}
+    for weights, row in ratios.items():
         params = llama.stacked(gpt2.convert(master, weights))
         for batch, count in ((1, 8), (4, 64)):
             tokens = jnp.arange(batch * count).reshape(batch, count)
             calls = [finish(fun, params, tokens) for fun in (bfc.accelerate(loss), loss)]
             ours, plain = paired(calls[0], calls[1], seconds=0.5, repeats=3)
-            label = f"{weights}, {batch * count} tokens"
-            print(f"  {label:34}{plain * 1e3:8.1f}{ours * 1e3:8.1f}{plain / ours:7.2f}", flush=True)
+            row[f"{batch * count} tokens"] = plain / ours
+    return ratios
 
 
 def prose() -> str:
@@ -226,55 +86,153 @@ def prose() -> str:
     return " ".join(word for word in " ".join(sections).split() if word.strip("*=-"))
 
 
-def _perplexity(config: gpt2.Config, params: Params, tokenizer: Any) -> None:
-    tokens = tokenizer.encode(prose()).ids[:2048]
-    print(f"\nGPT-2 on {len(tokens)} tokens: MB of weights, perplexity, and its rise")
-    exact = None
-    for weights in gpt2.FORMATS:
-        stored = gpt2.convert(params, weights)
-        value = gpt2.perplexity(config, stored, tokens)
-        exact = exact or value
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(stored)) / 1e6
-        print(f"  {weights:10}{size:6.0f}{value:9.3f}{value / exact - 1:+9.2%}", flush=True)
-    written = [
-        list(gpt2.generate(config, params, tokens[:16], 48, accelerate=a)) for a in (False, True)
-    ]
-    if written[0] != written[1]:
-        raise RuntimeError(f"The greedy tokens differ from plain JAX's: {written}")
-    print(f"  {len(written[0])} greedy float32 tokens equal plain JAX's")
+def _perplexity(config: gpt2.Config, model: Model, tokenizer: Any) -> dict[str, tuple[int, float]]:
+    """The bytes of the weights, and the perplexity, in each format."""
+    tokens, found = tokenizer.encode(prose()).ids[:2048], {}
+    for weights in FORMATS:
+        stored = {part: model.stored(weights)[part] for part in model.params}
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(stored))
+        found[weights] = size, gpt2.perplexity(config, stored, tokens)
+    plain, ours = (
+        list(gpt2.generate(config, model.params, tokens[:16], 48, accelerate=accelerate))
+        for accelerate in (False, True)
+    )
+    if plain != ours:
+        raise RuntimeError(f"The greedy tokens differ from plain JAX's: {ours} and {plain}")
+    return found
+
+
+def _speeds(title: str, cases: dict[str, dict[str, float]]) -> str:
+    rows = []
+    for case, rates in cases.items():
+        for suffix in ("", ", scanned"):
+            found = {weights: rates.get(weights + suffix) for weights in FORMATS}
+            cells = {
+                w: f"{r:.0f} ({r / rates['plain']:.2f})" if r else "" for w, r in found.items()
+            }
+            if any(found.values()):
+                plain = f"{rates['plain']:.0f}"
+                rows.append({title: TITLES[case] + suffix, "Best plain JAX": plain} | cells)
+    return pages.table(rows)
+
+
+def _rises(perplexities: dict[str, tuple[int, float]]) -> dict[str, str]:
+    exact = perplexities["float32"][1]
+    return {w: f"{p / exact - 1:+.1%}" * (w != "float32") for w, (_, p) in perplexities.items()}
+
+
+def _headline(rates: dict[str, float], perplexities: dict[str, tuple[int, float]]) -> str:
+    title = "GPT-2, decoding at batch 1"
+    speeds = {weights: f"{rates[weights] / rates['plain']:.1f}x" for weights in FORMATS}
+    return pages.table(
+        [
+            {title: "Tokens a second, over the fastest plain JAX"} | speeds,
+            {title: "Perplexity, over float32"} | _rises(perplexities),
+        ]
+    )
+
+
+class Suites:
+    """Measures each suite's parts, or takes them from the record, and returns its table."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments = arguments
+        self.record = pages.Record("language_models", arguments.resume)
+        self.record.setdefault("facts", machine.describe())
+
+    def _part(self, name: str, measure: Callable[[], Any]) -> Any:
+        if name not in self.record:
+            self.record[name] = measure()
+            if self.arguments.write:
+                self.record.save()
+        return self.record[name]
+
+    @functools.cached_property
+    def _gpt2(self) -> tuple[gpt2.Config, Model, Any]:
+        config, params, tokenizer = gpt2.load(self.arguments.model or GPT2)
+        hidden = functools.partial(gpt2.hidden, config)
+        return config, Model(params, hidden, lambda _, *n: gpt2.empty_cache(config, *n)), tokenizer
+
+    @functools.cached_property
+    def _llama(self) -> Model:
+        hidden, cache = (functools.partial(f, SMOLLM2) for f in (llama.hidden, llama.empty_cache))
+        return Model(random_llama(), hidden, cache, can_scan=True)
+
+    def _race(self, suite: str, case: str) -> Any:
+        def measure() -> dict[str, float]:
+            return race(name, self._gpt2[1] if suite == "gpt2" else self._llama, CASES[case])
+
+        return self._part(name := f"{suite}, {case}", measure)
+
+    def text(self, suite: str) -> str:
+        if suite in ("gpt2", "llama"):
+            title, cases = ("GPT-2", CASES) if suite == "gpt2" else ("Llama-style", ["batch-1"])
+            return _speeds(title, {c: self._race(suite, c) for c in self.arguments.cases or cases})
+        if suite == "llama.cpp":
+            from . import llama_cpp  # Only this suite needs the gguf package.
+
+            paths = self.arguments.gguf
+            measures = {path.name: functools.partial(llama_cpp.measure, path) for path in paths}
+            return llama_cpp.text([self._part(*pair) for pair in measures.items()])
+        if suite == "training":
+            rows = [
+                {"Weights": weights} | {tokens: f"{ratio:.2f}" for tokens, ratio in row.items()}
+                for weights, row in self._part(suite, _training).items()
+            ]
+            return pages.table(rows)
+        found = self._part(suite, lambda: _perplexity(*self._gpt2))
+        rows = [
+            {"GPT-2's weights": weights, "MB": f"{size / 1e6:.0f}", "Perplexity": f"{value:.2f}"}
+            | {"Over float32": _rises(found)[weights]}
+            for weights, (size, value) in found.items()
+        ]
+        return pages.table(rows)
+
+    def publish(self, suite: str, text: str) -> None:
+        command, facts = "benchmarks.language_models --write", self.record["facts"]
+        pages.publish(suite, text, command + " --gguf FILES" * (suite == "llama.cpp"), facts)
+        parts = [self.record.get(name) for name in ("gpt2, batch-1", "perplexity")]
+        if parts[0] and parts[1]:
+            pages.publish("headline", _headline(parts[0], parts[1]), command, facts)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.language_models", description=__doc__)
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=SUITES, help="all, unless told; llama.cpp needs --gguf")
+    add("--cases", nargs="+", choices=list(CASES), help="llama: batch-1 unless told")
+    add("--model", help=f"a folder or a hub name, in place of {GPT2}")
+    add("--gguf", nargs="+", type=Path, help="one model's files, to run beside llama-bench")
+    add("--write", action="store_true", help=pages.WRITE_HELP)
+    add("--resume", action="store_true", help=pages.RESUME_HELP)
+    arguments = parser.parse_args()
+    arguments.suites = arguments.suites or [s for s in SUITES if s != "llama.cpp" or arguments.gguf]
+    if "llama.cpp" in arguments.suites and not arguments.gguf:
+        parser.error("the llama.cpp suite needs --gguf")
+    if arguments.write and (arguments.cases or arguments.model):
+        parser.error("--write publishes whole suites, so it takes neither --cases nor --model")
+    if arguments.resume and not arguments.write:
+        parser.error("--resume needs --write")
+    if arguments.gguf:
+        from . import llama_cpp
+
+        llama_cpp.check(arguments.gguf)
+    for suite in arguments.suites if arguments.write else ():
+        pages.holding(suite)
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.language_models", description=__doc__)
-    parser.add_argument("--suites", nargs="+", default=SUITES[:3], choices=SUITES)
-    parser.add_argument(
-        "--cases", nargs="+", choices=list(CASES), help="llama: batch-1 unless told"
-    )
-    parser.add_argument("--model", default="openai-community/gpt2", help="a folder, or a hub name")
-    arguments, start = parser.parse_args(), perf_counter()
     jax.config.update("jax_platforms", "cpu")
-    print(*(f"{name}: {value}" for name, value in machine.describe().items()), sep="\n")
-    load = functools.cache(lambda: gpt2.load(arguments.model))
-
+    arguments = _arguments()
+    suites = Suites(arguments)
+    print(*(f"{name}: {value}" for name, value in suites.record["facts"].items()), sep="\n")
     for suite in arguments.suites:
-        if suite == "training":
-            _training()
-        elif suite == "perplexity":
-            _perplexity(*load())
-        else:
-            if suite == "llama":
-                hidden = functools.partial(llama.hidden, SMOLLM2)
-                empty_cache = functools.partial(llama.empty_cache, SMOLLM2)
-                model = Model(random_llama(), hidden, empty_cache, can_scan=True)
-            else:
-                config, params, _ = load()
-                hidden = functools.partial(gpt2.hidden, config)
-                model = Model(params, hidden, lambda _, *n, c=config: gpt2.empty_cache(c, *n))
-            stores = _stores(model.params)
-            for case in arguments.cases or (["batch-1"] if suite == "llama" else CASES):
-                decoders = list(_decoders(model, stores, CASES[case]))
-                _race(f"{suite}, {case}", model, decoders, CASES[case])
-    print(f"\nDuration: {perf_counter() - start:.0f} s")
+        start = perf_counter()
+        text = suites.text(suite)
+        print(f"\n{suite}, in {perf_counter() - start:.0f} s:\n\n{text}", flush=True)
+        if arguments.write:
+            suites.publish(suite, text)
 
 
 if __name__ == "__main__":

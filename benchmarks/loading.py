@@ -21,6 +21,8 @@ from safetensors.numpy import save_file
 
 import jax_biasfc as bfc
 
+from . import pages
+
 N, K, GROUP = 14336, 4096, 128  # the larger matrices of an 8B Llama
 FOLDERS = ("gptq", "gptq-desc_act", "awq", "compressed-tensors")
 KINDS = ("BF16", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", *FOLDERS)
@@ -90,15 +92,19 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.loading", description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=4.0)
     parser.add_argument("--kinds", nargs="+", default=KINDS, help="GGUF types, or kinds of folder")
-    arguments = parser.parse_args()
-    print("| Kind | GB | Seconds | Result / file | Peak / the larger |\n|---|---|---|---|---|")
+    arguments, rows = pages.arguments(parser, "loading"), []
     for kind in arguments.kinds:
         stored, seconds, peak, result = measure(kind, arguments.gigabytes * 1e9)
-        print(
-            f"| {kind} | {stored / 1e9:.2f} | {seconds:.1f} | {result / stored:.3f} | "
-            f"{peak / max(stored, result):.2f} |",
-            flush=True,
+        rows.append(
+            {
+                "Kind": kind,
+                "File, GB": f"{stored / 1e9:.2f}",
+                "Seconds": f"{seconds:.1f}",
+                "Result over file": f"{result / stored:.3f}",
+                "Peak over the larger": f"{peak / max(stored, result):.2f}",
+            }
         )
+    pages.show(arguments, pages.table(rows))
 
 
 if __name__ == "__main__":

@@ -6,14 +6,19 @@ A page reserves a place with a pair of comments, and `publish` replaces what lie
     <!-- end of figures -->
 """
 
+import argparse
+import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from . import machine
 
 ROOT = Path(__file__).parents[1]
 WRITE_HELP = "put the figures in the docs"
+RESUME_HELP = "with --write: keep what the last such run saved in build/, and time only the rest"
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:
@@ -52,3 +57,35 @@ def publish(name: str, text: str, command: str, facts: Mapping[str, str] | None 
     for page in holding(name):
         filled = _place(name).sub(lambda m: m[1] + body + m[2], page.read_text("utf-8"))
         page.write_text(filled, "utf-8")
+
+
+def arguments(parser: argparse.ArgumentParser, name: str) -> argparse.Namespace:
+    """Parses the command line of a benchmark that has one table, whose place is `name`."""
+    parser.add_argument("--write", action="store_true", help=WRITE_HELP)
+    found = parser.parse_args(namespace=argparse.Namespace(place=name))
+    if found.write:
+        holding(name)
+    return found
+
+
+def show(arguments: argparse.Namespace, text: str) -> None:
+    """Prints that table, and publishes it if asked, with the options that were given."""
+    print(text)
+    if arguments.write:
+        # A file's folder means nothing to a reader.
+        words = [f"benchmarks.{Path(sys.argv[0]).stem}", *(Path(w).name for w in sys.argv[1:])]
+        publish(arguments.place, text, " ".join(words))
+
+
+class Record(dict[str, Any]):
+    """What a long run has measured so far, in a file, so that an interruption loses little."""
+
+    def __init__(self, name: str, resume: bool) -> None:
+        self.path = ROOT / "build" / "benchmarks" / f"{name}.json"
+        super().__init__(json.loads(self.path.read_text()) if resume and self.path.exists() else {})
+
+    def save(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_suffix(".draft")
+        draft.write_text(json.dumps(self, indent=1))
+        draft.replace(self.path)

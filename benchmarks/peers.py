@@ -8,7 +8,7 @@ machine drifts within seconds. Only the medians of those turns are reported.
 import json
 import math
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import cache
@@ -44,12 +44,13 @@ def _entrants(task: Task) -> Iterator[tuple[str, Task]]:
         yield from ((library, replace(task, format=task.format[:-1])) for library in PEERS)
 
 
-def _selected(filters: Filters) -> Iterator[Task]:
+def _selected(filters: Filters, done: Container[str]) -> Iterator[Task]:
     for task in tasks():
         rows = tuple(
             m
             for m in task.rows
-            if filters.allow(
+            if task.label(m) not in done
+            and filters.allow(
                 task.label(m), suites=task.suite(m), rows=m, shapes=task.shape, formats=task.format
             )
         )
@@ -83,7 +84,6 @@ def _take_turns(runners: list[Runner], rows: int) -> tuple[dict[Runner, float], 
 class Races:
     def __init__(self, filters: Filters, reuse: bool) -> None:
         self.filters = filters
-        self.readings: list[float] = []
         self.refused: set[str] = set()
         # The first races, by cell and library.
         self._saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
@@ -109,13 +109,14 @@ class Races:
                 SAVED.parent.mkdir(exist_ok=True)
                 SAVED.write_text(json.dumps(self._saved | self._times, indent=1))
 
-    def run(self) -> Iterator[Timing]:
-        for task in _selected(self.filters):
+    def run(self, done: Container[str]) -> Iterator[tuple[str, list[Timing]]]:
+        """Each label that is not `done`, with a cell for each of our layouts."""
+        for task in _selected(self.filters, done):
             self._race_peers(task)
             layouts = self.filters.layouts if task.op == "fc" else ()
             results = process("ours").submit(race, "ours", task, {}, layouts).result()
             for rows, times in results.items():
-                yield from self._cells(task, rows, times)
+                yield task.label(rows), list(self._cells(task, rows, times))
 
     def _cells(self, task: Task, rows: int, checked: Times) -> Iterator[Timing]:
         if checked.wrong:
@@ -125,10 +126,8 @@ class Races:
         ours = [Runner("ours", task, n, checked.layers.get(n, 1)) for n in sorted(checked.seconds)]
         seconds, bandwidth = _take_turns(peers + ours, rows)
         best = min(peers, key=seconds.__getitem__)
-        if rows == 1:
-            if task.format in FLOATS:  # A floor that a product beats is no floor.
-                bandwidth = max(bandwidth, task.bytes / min(seconds.values()))
-            self.readings.append(bandwidth)
+        if rows == 1 and task.format in FLOATS:  # A floor that a product beats is no floor.
+            bandwidth = max(bandwidth, task.bytes / min(seconds.values()))
         for runner in ours:
             yield Timing(
                 task.suite(rows),

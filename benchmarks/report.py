@@ -4,14 +4,18 @@ import importlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import pages
 from .results import CAP, RACES, SUITES, Cell, Filters, Timing, summary
 
 PAGES = Path("docs/benchmarks")  # one for each instruction set
+PLACE = "single ops"  # in the README
+TARGETS = ("Target", "Met")  # These columns guide our tuning, and are only for the terminal.
 INTRODUCTION = f"""# Benchmarks
 
-`python -m benchmarks --write` generates this page from one run. [Performance](../performance.md)
+`python -m benchmarks --write` generates this page. [Performance](../performance.md)
 has the method. A ratio is the best peer's time over ours, so above 1 we are faster; a mean caps
-each cell at {CAP}. In the last suites the only peer is plain `jax.numpy`.
+each cell at {CAP}. Two suites race plain `jax.numpy` alone, and say so. Temporaries are given as a
+share of the weights' bytes.
 
 A cell such as `q4 768x3072 M=16 nk` names the format, K x N, the rows and the layout: `kn` is
 `[K, N]` and `nk` is `[N, K]`. `q8` and `q4` are quantized weights in groups of 32, `q8a` and `q4a`
@@ -39,12 +43,8 @@ def run_suite(module: str, filters: Filters) -> list[Cell]:
     return cells
 
 
-def table(rows: Sequence[dict[str, str]]) -> str:
-    """Markdown that also reads well as text, without the columns that are empty."""
-    names = [name for name in rows[0] if any(row[name] for row in rows)]
-    widths = [max(len(name), *(len(row[name]) for row in rows)) for name in names]
-    lines = [names, ["-" * width for width in widths], *([row[n] for n in names] for row in rows)]
-    return "".join(f"| {' | '.join(map(str.ljust, texts, widths))} |\n" for texts in lines)
+def _published(rows: Sequence[dict[str, str]]) -> str:
+    return pages.table([{n: text for n, text in row.items() if n not in TARGETS} for row in rows])
 
 
 def by_suite(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
@@ -52,26 +52,30 @@ def by_suite(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
     return {name: group for name, group in groups.items() if group}
 
 
-def summaries(cells: Sequence[Cell]) -> str:
-    return table([summary(name, group) for name, group in by_suite(cells).items()])
+def summaries(cells: Sequence[Cell]) -> list[dict[str, str]]:
+    return [summary(name, group) for name, group in by_suite(cells).items()]
 
 
 def write(cells: Sequence[Cell], facts: dict[str, str]) -> None:
+    """Writes the page of this instruction set, and the README's summary of it."""
     page = PAGES / f"{facts['Instruction set']}.md"
     plot = page.with_suffix(".png")
-    parts = [
-        INTRODUCTION,
-        "".join(f"- {name}: {value}\n" for name, value in facts.items()),
-        summaries(cells),
-        f"![Each cell's ratio to its best peer]({plot.name})\n",
-    ]
+    timings = [cell for cell in cells if isinstance(cell, Timing)]
+    raced = [cell for cell in timings if cell.suite in RACES]
+    parts = [INTRODUCTION, "".join(f"- {name}: {value}\n" for name, value in facts.items())]
+    parts += [_published(summaries(timings))] if timings else []
+    parts += [f"![Each cell's ratio to its best peer]({plot.name})\n"] if raced else []
     for name, group in by_suite(cells).items():
         title = SUITES[name].title
         parts.append(f"## {title if '_' in title else title[0].upper() + title[1:]}\n")
-        parts.append(table([cell.columns() for cell in group]))
-    PAGES.mkdir(exist_ok=True)
-    page.write_text("\n".join(parts))
-    _plot([cell for cell in cells if isinstance(cell, Timing)], facts["CPU"], plot)
+        parts.append(_published([cell.columns() for cell in group]))
+    (pages.ROOT / PAGES).mkdir(exist_ok=True)
+    (pages.ROOT / page).write_text("\n".join(parts), "utf-8")
+    if raced:
+        rows = [row | {"Worst cell": row["Worst cell"].split()[0]} for row in summaries(raced)]
+        text = f"{_published(rows)}\n[The page for this CPU]({page.as_posix()}) has every cell."
+        pages.publish(PLACE, text, "benchmarks --write", facts)
+        _plot(raced, facts["CPU"], pages.ROOT / plot)
 
 
 def _plot(cells: Sequence[Timing], cpu: str, path: Path) -> None:
@@ -79,16 +83,17 @@ def _plot(cells: Sequence[Timing], cpu: str, path: Path) -> None:
 
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
-    for row, name in enumerate(RACES):
-        group = [cell for cell in cells if cell.suite == name]
+    groups = by_suite(cells)
+    for row, (name, group) in enumerate(groups.items()):
         heights = [row + 0.5 * (i / len(group) - 0.5) for i in range(len(group))]
         mean = float(summary(name, group)["Geometric mean"])
-        dots = axes.scatter([cell.ratio for cell in group], heights, 14, "tab:blue", alpha=0.6)
+        ratios = [cell.ratio for cell in cells if cell.suite == name]
+        dots = axes.scatter(ratios, heights, 14, "tab:blue", alpha=0.6)
         bar = axes.vlines(mean, row - 0.35, row + 0.35, "black", linewidth=2)
     axes.axvline(1, color="tab:red", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(RACES)), [suite.title for suite in RACES.values()])
+    axes.set_yticks(range(len(groups)), [RACES[name].title for name in groups])
     axes.invert_yaxis()
     axes.set(xlabel="best peer's time over ours (right of the red line, we are faster)", title=cpu)
     figure.legend([dots, bar], ["one cell", "geometric mean"], loc="outside lower left", ncols=2)

@@ -15,18 +15,18 @@ class Suite(NamedTuple):
 
 
 RACES = {
-    "few": Suite("few rows, float32", 1.05, 0.8),
-    "narrow": Suite("few rows, bf16 and f16 weights", 1.6, 1.1),
-    "prompt": Suite("prompt, float32", 0.95, 0.85),
-    "weights": Suite("weight-only, 8 and 4 bits", 1.4, 0.85),
-    "activations": Suite("quantized weights with int8 activations", 1.3, 0.85),
+    "few": Suite("1 to 16 rows, float32", 1.05, 0.8),
+    "narrow": Suite("1 to 16 rows, bf16 and f16 weights", 1.6, 1.1),
+    "prompt": Suite("128 and 1024 rows, float32", 0.95, 0.85),
+    "weights": Suite("8- and 4-bit weights", 1.4, 0.85),
+    "activations": Suite("8- and 4-bit weights, int8 activations", 1.3, 0.85),
     "int8": Suite("fc_int8", 2.1, 1.0),
-    "channelwise": Suite("channelwise and small gemv", 1.6, 0.9),
+    "channelwise": Suite("bias_add and axpy (native), small gemv", 1.6, 0.9),
 }
 SUITES = RACES | {
     "floor": Suite("one row: share of the read bandwidth"),
-    "parity": Suite("never slower than jax.numpy", None, 1 / 1.05),
-    "sweep": Suite("no cliffs over rows and layer shapes"),
+    "parity": Suite("small ops and programs, beside jax.numpy", None, 1 / 1.05),
+    "sweep": Suite("rows and layer shapes, beside jax.numpy"),
     "memory": Suite("memory and quantization"),
     "compile": Suite("compile time over plain JAX's"),
 }

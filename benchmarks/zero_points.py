@@ -4,7 +4,6 @@ import argparse
 import functools
 import itertools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,9 @@ import numpy as np
 from jax import Array
 
 import jax_biasfc as bfc
+
+from . import pages
+from .timing import clock
 
 # The types of x and w, and whether the weights have zero points. The first is the baseline.
 CASES = [("int8", "int8", False), ("uint8", "int8", False), ("uint8", "uint8", True)]
@@ -36,28 +38,25 @@ def layer(rows: int, matrices: list[Array], case: int, transpose_w: bool) -> Cal
     return lambda: fun(x, next(turns)).block_until_ready()
 
 
-def seconds(call: Callable[[], Array]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=4096, help="K and N")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 8, 16, 32, 64, 256])
     parser.add_argument("--copies", type=int, default=6, help="matrices that each case rotates")
-    args = parser.parse_args()
+    args = pages.arguments(parser, "zero points")
     weights = [[codes(w, args.size, args.size) for _ in range(args.copies)] for _, w, _ in CASES]
-    print("| Weights | Rows | int8 by int8, ms | uint8 by int8 | uint8 by uint8 |")
-    print("|---|---|---|---|---|")
+    table = []
     for transpose_w, rows in itertools.product((False, True), args.rows):
         calls = [layer(rows, w, case, transpose_w) for case, w in enumerate(weights)]
         # The cases take turns, so that a change in the machine's speed affects them alike.
-        rounds = [list(map(seconds, calls)) for _ in range(4 * args.copies + 30)][args.copies :]
+        rounds = [list(map(clock, calls)) for _ in range(4 * args.copies + 30)][args.copies :]
         base, *others = map(statistics.median, zip(*rounds, strict=True))
-        ratios = " | ".join(f"{other / base:.2f}" for other in others)
-        print(f"| {'[N, K]' if transpose_w else '[K, N]'} | {rows} | {base * 1e3:.3f} | {ratios} |")
+        row = {"Weights": "`[N, K]`" if transpose_w else "`[K, N]`", "Rows": str(rows)}
+        row["int8 by int8, ms"] = f"{base * 1e3:.3f}"
+        for (x_type, w_type, _), other in zip(CASES[1:], others, strict=True):
+            row[f"{x_type} by {w_type}"] = f"{other / base:.2f}"
+        table.append(row)
+    pages.show(args, pages.table(table))
 
 
 if __name__ == "__main__":

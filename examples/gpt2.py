@@ -185,7 +185,7 @@ def perplexity(config: Config, params: Params, tokens: Sequence[int], window: in
     if len(tokens) < window:
         raise ValueError(f"Perplexity needs a text of at least {window} tokens; got {len(tokens)}")
 
-    @bfc.accelerate
+    @functools.partial(bfc.accelerate, as_arrays=True)
     def loss(params: Params, ids: Array) -> Array:
         x, _ = hidden(config, params, ids[None], empty_cache(config, 1, window), 0)
         logits = dense(x[0, :-1], params["embedding"])
