@@ -4,13 +4,16 @@ PYTHON ?= python3
 VENV_PYTHON := .venv/bin/python
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cpp -type f -not -path 'cpp/tests/*')
 
-.PHONY: demo test bench gpu-check clean
+.PHONY: demo test test-slow bench gpu-check clean
 
 demo: .venv/installed-demo
 	$(VENV_PYTHON) examples/demo.py
 
 test: .venv/installed-test
 	$(VENV_PYTHON) -m pytest -n auto $(ARGS)
+
+test-slow: .venv/installed-test
+	$(VENV_PYTHON) -m pytest -n auto -m slow $(ARGS)
 
 bench: .venv/installed-bench
 	$(VENV_PYTHON) -m benchmarks --write

@@ -13,6 +13,27 @@ export SKBUILD_CMAKE_DEFINE=JAX_BIASFC_WERROR=ON
 export PIP_COMPILE=false
 unset PYTHONDONTWRITEBYTECODE
 
+# What outlives a clone, beside ccache's objects. It is safe to delete.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/jax_biasfc-ci
+mkdir -p "$cache"/{passed,xla}
+# Most of the suite's time is XLA compiling the same programs as the last run did.
+export JAX_COMPILATION_CACHE_DIR=$cache/xla JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+
+# Sampled sweeps take other cases at each commit, so that all come up in time. SEED repeats a run.
+commit=$(git rev-parse --short=7 HEAD 2>/dev/null || echo 0)
+SEED=${SEED:-$((16#$commit))}
+
+# Runs a test program, unless the same bytes have passed with these arguments on this kind of CPU.
+once() {
+  local key
+  key=$({ cat "$1"; echo "${@:2}"; grep -m1 '^flags' /proc/cpuinfo; } | sha256sum | cut -c-32)
+  if [[ -f $cache/passed/$key ]]; then
+    echo "Unchanged since it passed: $*"
+  else
+    "$@" && touch "$cache/passed/$key"
+  fi
+}
+
 # Prints the path of a Python version such as 3.12, from PATH or from pyenv.
 find_python() {
   local locate='import sys; print(sys.executable)'

@@ -17,6 +17,7 @@ constexpr const char* kUsage = R"(usage: kernel_test [options]
   --only SET       run one instruction set
   --expect A,B     fail unless this CPU supports exactly these sets
   --one-in N       run a sample of the cases
+  --seed N         pick another sample
   --verbose        print each case before it runs
 )";
 
@@ -33,6 +34,8 @@ int main(int argc, char** argv) {
       options.verbose = true;
     } else if (option == "--only" && has_value) {
       only = argv[++i];
+    } else if (option == "--seed" && has_value) {
+      options.seed = std::strtoul(argv[++i], nullptr, 10);
     } else if (option == "--expect" && has_value) {
       expected = argv[++i];
     } else if (option == "--one-in" && has_value && std::atoi(argv[i + 1]) > 0) {

@@ -105,7 +105,7 @@ bool Checker::Begin(double work) {
 }
 
 bool Checker::BeginOneOfMany(double work, bool always) {
-  return Begin(work) && (random.OneIn(options_.one_in) || always);
+  return Begin(work) && ((random.Bits() + options_.seed) % options_.one_in == 0 || always);
 }
 
 std::string Checker::Try(size_t backend, const Problem& problem,
@@ -162,6 +162,9 @@ bool Checker::Report() const {
 
 bool Sweep(const std::vector<Backend>& backends, const Options& options) {
   Checker checker(backends, options);
+  if (options.one_in > 1) {
+    std::printf("One case in %d, with --seed %u\n", options.one_in, options.seed);
+  }
   for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise,
                     SweepCache, SweepScaled}) {
     part(checker);

@@ -26,9 +26,10 @@ struct Backend {
 };
 
 struct Options {
-  // For a lighter sweep: a fixed sample of the cases, and none with more multiply-adds or elements
+  // For a lighter sweep: a sample of the cases, and none with more multiply-adds or elements
   // than this. Sampling spares the few cases that stand alone, such as those for the conversions.
   int one_in = 1;
+  unsigned seed = 0;  // Picks the sample. Any `one_in` seeds in a row cover every case.
   double max_work = INFINITY;
   // Prints each case before it runs, to show which one crashes.
   bool verbose = false;

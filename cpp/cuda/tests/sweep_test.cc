@@ -16,10 +16,10 @@
 namespace bfc {
 namespace {
 
-constexpr const char* kUsage = R"(usage: [usual|awkward] [ONE_IN] [--verbose]
+constexpr const char* kUsage = R"(usage: [usual|awkward] [ONE_IN] [--seed N] [--verbose]
   usual    aligned buffers, and sums split as the device likes
   awkward  buffers off by one element, a tiny workspace, and five blocks in a launch
-  ONE_IN   run a sample of the cases
+  ONE_IN   run a sample of the cases, which the seed picks
 )";
 
 #ifdef BFC_EMULATED
@@ -152,6 +152,8 @@ int main(int argc, char** argv) {
     const std::string argument = argv[i];
     if (argument == "usual" || argument == "awkward") {
       mode = argument;
+    } else if (argument == "--seed" && i + 1 < argc) {
+      options.seed = std::strtoul(argv[++i], nullptr, 10);
     } else if (argument == "--verbose") {
       options.verbose = true;
     } else if ((options.one_in = std::atoi(argv[i])) < 1) {
