@@ -3,8 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 
+from jax_biasfc import QuantizedWeights
+from jax_biasfc._formats.format import Format
+from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.packings import PACKINGS
-from jax_biasfc._formats.weights import assemble
+from jax_biasfc._formats.parts import Parts, pack
 
 # Every packing is tried with each of these.
 SCALINGS = [
@@ -52,8 +55,12 @@ def random_weights(rng, n, k, packing, *, group_size, scale, quantize_activation
     if flags.get("permuted"):
         parts["order"] = rng.permutation(k)
         w, size = (a[:, np.argsort(parts["order"])] for a in (w, size))
+    rows = Parts(codes.astype(np.int8), **parts)
+    has = {name: name in parts for name in ("zero_point", "offset", "exponent")}
     options = {"bits": packing.bits, "group_size": group_size, "table": table, "unsigned": unsigned}
-    q = assemble(
-        codes.astype(np.int8), **parts, **options, quantize_activations=quantize_activations
+    form = Format.checked(
+        "", version=2, scale_dtype=scale, permuted="order" in parts, **has, **options
     )
+    layout = Layout.of("", form, (n, k), np.float32, (1,), quantize_activations)
+    q = QuantizedWeights(pack(rows, form), layout)
     return q, w, size

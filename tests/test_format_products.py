@@ -111,6 +111,15 @@ def stored_program(ops, x, weights):
     return [jax.value_and_grad(lambda x, q=q: ops.fc(x, q)[1, 17])(x) for q in weights]
 
 
+@pytest.mark.parametrize("bits", [4, 5])
+def test_export_of_a_lookup_with_any_number_of_ids(rng, bits):
+    q = run(functools.partial(bfc.quantize, bits=bits, transpose_w=True), normal(rng, 20, 40))
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("count"), np.int32)
+    program = jax.export.export(jax.jit(bfc.QuantizedWeights.take))(q, ids)
+    taken, whole = run(lambda q: (program.call(q, np.array([17, 2], "i4")), q.dequantize()), q)
+    np.testing.assert_array_equal(taken, whole[[17, 2]])
+
+
 def test_export():
     x, weights = stored_arguments()
     expected = run(functools.partial(stored_program, bfc.reference), x, weights)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_biasfc._base import checks, dtypes, mesh_types
 from jax_biasfc._base.dtypes import FLOAT32, INT8, INT32, DType
-from jax_biasfc._formats import parts, storage
+from jax_biasfc._formats import parts
 from jax_biasfc._formats.format import HALF_BLOCK, POWER_OF_TWO, Format
 from jax_biasfc._formats.layout import Layout, checked_k_axes
 from jax_biasfc._formats.packings.packing import BLOCK
@@ -217,23 +217,3 @@ def from_arrays(
     options |= {"zero_point": zeros is not None, "unsigned": is_unsigned and offset is not None}
     layout = dataclasses.replace(layout, format=Format.checked(_OP, **options))
     return _pack(Parts(codes, scales, zeros, offsets), layout, tuple(repeats)), layout
-
-
-def pack_rows(
-    rows: Parts, quantize_activations: bool = False, **options: Any
-) -> tuple[Parts, Layout]:
-    """Packs unpacked parts as version 2. Their types, and which are present, name the format."""
-    form = Format.checked(
-        "load",
-        version=2,
-        scale_dtype=rows.scale.dtype,
-        zero_point=rows.zero_point is not None,
-        offset=rows.offset is not None,
-        exponent=rows.exponent is not None,
-        permuted=rows.order is not None,
-        **options,
-    )
-    layout = Layout.of("load", form, rows.codes.shape, FLOAT32, (1,), quantize_activations)
-    packed = parts.pack(rows, form)
-    storage.check_arrays("load", packed, layout, exact=True)
-    return packed, layout

@@ -65,6 +65,18 @@ def pad_to(array: Any, axis: int, size: int) -> Any:
     return array if size == array.shape[axis] else _library(array).pad(array, widths)
 
 
+# These two are shifts, because an exported bitcast to another width fails with symbolic shapes.
+
+
+def _bytes_of(words: Any) -> Any:
+    return _library(words).stack([words >> 8 * i for i in range(4)], axis=-1).astype(UINT8)
+
+
+def _word_of(four_bytes: Array) -> Array:
+    low, *others = (four_bytes[..., i].astype(INT32) << 8 * i for i in range(4))
+    return sum(others, low)
+
+
 def copies(form: Format, k: int) -> int:
     """How often a part that does not vary along K is repeated there.
 
@@ -122,7 +134,7 @@ def pack_codes(codes: Any, form: Format) -> Any:
     steps = codes.reshape(panels, PANEL, blocks, STEPS, STEP).swapaxes(1, 2)
     words = _library(codes).stack(form.packing.pack(steps), axis=2)
     if form.version == 1:
-        return lax.bitcast_convert_type(words, INT32).reshape(panels, blocks * form.bits, PANEL)
+        return _word_of(words).reshape(panels, blocks * form.bits, PANEL)
     return words.reshape(panels, blocks * form.bits, PANEL * STEP)
 
 
@@ -134,8 +146,7 @@ def pack(rows: Parts, form: Format) -> Parts:
     packed = {name: getattr(rows, name) for name in SCALING}
     packed = {name: to_panels(array) for name, array in packed.items() if array is not None}
     if rows.order is not None:
-        order = xp.asarray(rows.order, INT32)
-        packed["order"] = xp.stack([order >> 8 * i for i in range(4)], -1).astype(UINT8)[None]
+        packed["order"] = _bytes_of(xp.asarray(rows.order, INT32))[None]
     if form.version > 1:
         packed["tag"] = xp.zeros(types_of(form, n, k).tag.shape, UINT8)
     if xp is np:
@@ -145,12 +156,12 @@ def pack(rows: Parts, form: Format) -> Parts:
 
 def permutation(order: Array) -> Array:
     """For each stored k, the original one: int32 `[..., K]`."""
-    return lax.bitcast_convert_type(order[..., 0, :, :], INT32)
+    return _word_of(order[..., 0, :, :])
 
 
 def _bytes_apart(codes: Array) -> Array:
     if codes.dtype == INT32:
-        return lax.bitcast_convert_type(codes, UINT8)
+        return _bytes_of(codes)
     return codes.reshape(*codes.shape[:-1], PANEL, STEP)
 
 

@@ -297,26 +297,6 @@ class QuantizedWeights:
         )
 
 
-def assemble(
-    codes: Any,
-    scale: Any,
-    *,
-    bits: int,
-    group_size: int | None,
-    table: Sequence[int] | None = None,
-    unsigned: bool = False,
-    quantize_activations: bool = False,
-    **other_parts: Any,
-) -> QuantizedWeights:
-    """Weights `[N, K]` of version 2, from unpacked `Parts` whose values the caller has checked.
-
-    NumPy arrays stay on the host.
-    """
-    options = {"bits": bits, "group_size": group_size, "table": table, "unsigned": unsigned}
-    rows = Parts(codes, scale, **other_parts)
-    return QuantizedWeights(*importing.pack_rows(rows, quantize_activations, **options))
-
-
 jax.tree_util.register_pytree_with_keys(
     QuantizedWeights,
     QuantizedWeights.tree_flatten_with_keys,
