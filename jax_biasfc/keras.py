@@ -101,7 +101,7 @@ def quantize(
 
     call, globs = traced.Call(fun, (example,)), _with_keras_paths(exclude, variables)
     leaves = {name: keras_variables.stored(variable) for name, variable in variables.items()}
-    small, excluded = traced.quantize_leaves(op, leaves, call, globs, options)
+    small, excluded = traced.quantize_named(op, leaves, call, globs, options)
     matrices = [
         name
         for name, variable in variables.items()

@@ -192,3 +192,19 @@ def test_a_linen_model_in_two_lines():
     del params
     gc.collect()
     assert floats() is None
+
+
+@pytest.mark.slow
+def test_calibration_and_budgets():
+    model = nnx.Sequential(*(nnx.Linear(128, 128, rngs=nnx.Rngs(seed)) for seed in range(2)))
+    x = normal(256, 8) @ normal(8, 128)
+
+    def error(**options):
+        small = bfc.nnx.quantize(model, **options)
+        sizes = [layer.kernel.get_value().bits_per_weight for layer in small.layers]
+        assert np.mean(sizes) <= options.get("bits_per_weight", 5)
+        return np.linalg.norm(small(x) - model(x))
+
+    nearest = error(example=(x,), bits=4)
+    assert error(calibration=[(x,)], bits=4) < nearest / 2
+    assert error(bits_per_weight=6) < nearest

@@ -125,3 +125,15 @@ def test_another_back_end():
     env = os.environ | {"KERAS_BACKEND": "numpy"}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert "must run on its JAX back end; got 'numpy'" in result.stderr
+
+
+@pytest.mark.slow
+def test_calibration():
+    x = normal(256, 8) @ normal(8, 128)
+
+    def error(**options):
+        model = filled(keras.Sequential([keras.Input((128,)), layers.Dense(128)]))
+        expected = model(x)
+        return np.linalg.norm(bfc.keras.quantize(model, x, bits=4, **options)(x) - expected)
+
+    assert error(calibration=[x[:128], (x[128:],)]) < error() / 2

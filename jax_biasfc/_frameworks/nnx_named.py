@@ -66,7 +66,7 @@ def _uses_with(model: Any, values: list[Any]) -> list[Use]:
 def _floats_for_hooks(op: str, model: Any, values: list[Any]) -> list[Any]:
     """A variable that runs a user's code when it is read or set has to hold an array."""
     floats = {}
-    for (_, path, name, child), q in zip(_arrays(model), values, strict=True):
+    for (_, path, name, child), q in zip(nnx_models.arrays(model), values, strict=True):
         hook = nnx_variables.hook(child, ("get", "set"))
         if hook and isinstance(q, QuantizedWeights) and id(q) not in floats:
             where = dotted((*path, name))

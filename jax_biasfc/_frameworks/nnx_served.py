@@ -29,7 +29,7 @@ def remembering(holder: Quantized, original: nnx.Variable) -> Quantized:
 
 def _packed(module: Any) -> Iterator[tuple[Any, ...]]:
     """For each of the packed weights under `module`, the nodes that lead to it."""
-    for nodes, *_, child in nnx_models._arrays((module,), ()):
+    for nodes, *_, child in nnx_models.arrays(module):
         if isinstance(nnx_variables.read(child), QuantizedWeights):
             yield nodes
 

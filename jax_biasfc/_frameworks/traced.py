@@ -1,18 +1,15 @@
 """Quantizes a model through `quantize_params`, as the flat dict that `save` and `load` see."""
 
-import contextlib
-import dataclasses
 import glob
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
 
 from jax_biasfc._frameworks import named, selection
 from jax_biasfc._frameworks.selection import Use
-from jax_biasfc._quantizer.params import excluded_paths, quantize_params
-from jax_biasfc._quantizer.uses import find_uses, is_weights
+from jax_biasfc._quantizer.batches import checked_batches
+from jax_biasfc._quantizer.params import excluded_paths, quantize_leaves, quantized_params
+from jax_biasfc._quantizer.request import Request
+from jax_biasfc._quantizer.uses import Uses, find_uses, is_weights
 
 
 class Call(NamedTuple):
@@ -26,19 +23,11 @@ def model_call(op: str, model: Any, example: Any, method: Any, calibration: Any)
         if method is not None:
             raise TypeError(f"{op}: method needs example or calibration, for its arguments")
         return None
-    name = "example"
     if example is None:
-        if not isinstance(calibration, Iterable) or iter(calibration) is calibration:
-            raise TypeError(
-                f"{op}: calibration must be a sequence of tuples that can be read more than once; "
-                f"got a {type(calibration).__name__}"
-            )
-        name, example = "each batch of calibration", next(iter(calibration), None)
-        if example is None:
-            raise ValueError(f"{op}: calibration is empty; it needs at least one batch")
+        example = tuple(checked_batches(op, calibration, ())[0])
     if not isinstance(example, tuple):
         raise TypeError(
-            f"{op}: {name} must be a tuple of the model's arguments, such as (x,); got a "
+            f"{op}: example must be a tuple of the model's arguments, such as (x,); got a "
             f"{type(example).__name__}"
         )
     if callable(method):
@@ -65,18 +54,7 @@ def options(
     return {**others, **{name: value for name, value in given.items() if value is not None}}
 
 
-@contextlib.contextmanager
-def _speaking_as(op: str) -> Iterator[None]:
-    """Makes errors name the function that the user called."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if str(error).startswith(prefix := "quantize_params: "):
-            error.args = (f"{op}: {str(error).removeprefix(prefix)}",)
-        raise
-
-
-def quantize_leaves(
+def quantize_named(
     op: str,
     leaves: dict[str, Any],
     call: Call,
@@ -88,8 +66,7 @@ def quantize_leaves(
     excluded = excluded_paths(op, exclude, list(leaves))
     ids = {id(leaves[name]) for name in excluded}
     globs = [glob.escape(name) for name in leaves.keys() & {*excluded, *kept}]
-    with _speaking_as(op):
-        small = quantize_params(call.fun, leaves, *call.args, exclude=globs, **options)
+    small = quantized_params(op, call.fun, leaves, call.args, exclude=globs, **options)
     return small, {name for name, leaf in leaves.items() if id(leaf) in ids}
 
 
@@ -117,20 +94,21 @@ def left_over(
     return uses
 
 
-def _layers_call(uses: Sequence[Use]) -> Call:
-    """Stands for a model that was not traced: it reads each matrix as its layer would."""
-
-    def read(use: Use, w: Any) -> Any:
-        assert use.matrix is not None
-        rank, split, transposed = use.matrix
-        if w.ndim > rank:
-            return jax.vmap(lambda matrix: read(use, matrix))(w)
-        if use.is_embedding:
-            return w[jnp.zeros(1, jnp.int32)]
-        w = w.T if transposed else w
-        return jnp.tensordot(jnp.ones((1, *w.shape[:split]), w.dtype), w, split)
-
-    return Call(lambda leaves: [read(use, leaves[use.full_path]) for use in uses], ())
+def _as_its_layer_reads(use: Use) -> Uses:
+    """What tracing would have learned."""
+    assert use.matrix is not None
+    (rank, split, transposed), shape = use.matrix, tuple(use.weights.shape)
+    stack = len(shape) - rank
+    summed = range(stack + split, len(shape)) if transposed else range(stack, stack + split)
+    return Uses(
+        paths=(use.full_path,),
+        shape=shape,
+        summed=tuple(summed),
+        stack=tuple(range(stack)),
+        is_multiplied=True,  # An embedding may well be the output layer too.
+        is_looked_up=use.is_embedding,
+        is_needed_whole=False,
+    )
 
 
 def quantize_module(
@@ -149,23 +127,18 @@ def quantize_module(
     target = named.of_tree(op, model)
     if call is None:
         chosen, left = selection.select(op, uses, exclude)
-        keys = {use.key for use in chosen}
-        layers = [use for use in uses if use.key in keys and use.full_path in target.leaves]
-        # An embedding that is tied to an output layer may be stored under that layer's name only.
-        tables = {use.key for use in chosen if use.is_embedding}
-        layers = [dataclasses.replace(use, is_embedding=use.key in tables) for use in layers]
-        if not layers:
-            raise ValueError(
-                f"{op}: the model has no layer that can take quantized weights"
-                + selection.listed(left)
-            )
-        small, _ = quantize_leaves(op, target.leaves, _layers_call(layers), (), options)
+        if not chosen:
+            raise ValueError(f"{op}: found no weights to quantize{selection.listed(left)}")
+        pairs = [(use.weights, _as_its_layer_reads(use)) for use in chosen]
+        results = quantize_leaves(Request.checked(op, **options), pairs)
+        by_key = {use.key: q for use, q in zip(chosen, results, strict=True)}
+        small = target.leaves | {u.full_path: by_key[u.key] for u in uses if u.key in by_key}
         selection.warn_of(op, left, selection.TRY_TRACING)
         return target.rebuild(small)
 
     fun = call.fun
     call = Call(lambda leaves, *args: fun(target.rebuild(leaves), *args), call.args)
-    small, excluded = quantize_leaves(op, target.leaves, call, exclude, options, kept)
+    small, excluded = quantize_named(op, target.leaves, call, exclude, options, kept)
     names = [use.full_path for use in uses if use.matrix or use.reason]
     matrices = {n: kept.get(n) for n in names if n not in excluded and kept.get(n, True)}
     selection.warn_of(op, left_over(op, small, call, matrices))
