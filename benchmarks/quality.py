@@ -213,15 +213,20 @@ def write_section(name: str, text: str) -> None:
         PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")
 
 
+def stored(name: str, row: Row, key: Callable[[Row], Any]) -> list[Row]:
+    """The rows that are stored under `name`, once `row` has replaced any with the same key."""
+    print(json.dumps(row), flush=True)
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    row = json.loads(json.dumps(row), parse_float=lambda number: round(float(number), 5))
+    results[name] = [*(old for old in results.get(name, []) if key(old) != key(row)), row]
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    return results[name]
+
+
 def record(model: str, row: Row) -> None:
-    print(title(row), json.dumps(row), flush=True)
-    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    rows = [old for old in stored.get(model, []) if title(old) != title(row)]
-    stored[model] = [*rows, row | {"CPU": machine.describe()["CPU"]}]
-    short = json.loads(json.dumps(stored), parse_float=lambda number: round(float(number), 5))
-    RESULTS.write_text(json.dumps(short, indent=1) + "\n")
-    cpus = sorted({row["CPU"] for row in stored[model]})
-    write_section(model, f"{table(stored[model])}\n\nMeasured on {' and '.join(cpus)}.")
+    rows = stored(model, row | {"CPU": machine.describe()["CPU"]}, title)
+    cpus = sorted({row["CPU"] for row in rows})
+    write_section(model, f"{table(rows)}\n\nMeasured on {' and '.join(cpus)}.")
 
 
 def main() -> None:

@@ -32,11 +32,13 @@ class Calibration:
         self._leaves, self._count = {leaf.uses: leaf for leaf in leaves}, count
         self._kept: list[tuple[Matrix, Metric]] | None = None
         self._receive: Callable[[Leaf, Any, Any], None] = lambda *_: None
-        self._run = self._program(is_ordered=True)
         self._is_ordered = True
+        self._run: Any = None
         self._wanted: set[Matrix] = set()
 
-    def _program(self, is_ordered: bool) -> Callable[..., Any]:
+    def _program(self) -> Callable[..., Any]:
+        """It shows only the wanted leaves, so that XLA drops the layers after the last of them."""
+        shown, is_ordered = {leaf.uses for leaf, _ in self._wanted}, self._is_ordered
         # JAX's caches may outlive this object, and must not keep the model alive through it.
         this: Any = weakref.proxy(self)
 
@@ -44,7 +46,8 @@ class Calibration:
             this._receive(this._leaves[found], np.asarray(x), np.asarray(numbers))
 
         def observer(found: uses.Uses, x: Array, numbers: Array) -> None:
-            jax.debug.callback(functools.partial(send, found), x, numbers, ordered=is_ordered)
+            if found in shown:
+                jax.debug.callback(functools.partial(send, found), x, numbers, ordered=is_ordered)
 
         watched = list(self._leaves)
         return uses.observed(self.op, self.fun, self.params, watched, observer, has_results=False)
@@ -61,7 +64,8 @@ class Calibration:
                 # JAX orders no callbacks on several devices, and says so before anything runs.
                 if "ordered" not in str(error).lower():
                     raise
-                self._run, self._is_ordered = self._program(is_ordered=False), False
+                self._is_ordered = False
+                self._run = self._program()
         arrived: list[tuple[Leaf, Any, Any]] = []
         self._receive = lambda *call: arrived.append(call) if self._wants(*call) else None
         self._run(*batch)
@@ -74,7 +78,9 @@ class Calibration:
 
     def show(self, matrices: Sequence[Matrix], visit: Callable[[Matrix, Any], None]) -> None:
         """One pass, in which `visit` gets each input of these matrices, as float32 `[rows, K]`."""
-        self._wanted = set(matrices)
+        before, self._wanted = self._wanted, set(matrices)
+        if {leaf for leaf, _ in before} != {leaf for leaf, _ in matrices}:
+            self._run = self._program()
         # An exception must not pass through XLA, which would print it and raise another.
         failures: list[BaseException] = []
 
