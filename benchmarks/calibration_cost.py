@@ -1,7 +1,7 @@
 """The time and memory that calibration takes, on a Llama model with random bf16 weights.
 
 Run `python -m benchmarks.calibration_cost` from the repository root, on Linux. By default the model
-has 1.3 billion weights, which is ten times SmolLM2-135M. The figures join docs/quantization.md.
+has 1.3 billion weights, which is ten times SmolLM2-135M.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import numpy as np
 import jax_biasfc as bfc
 from examples import llama
 
-from . import machine, quality
+from . import pages, quality
 from .memory import PEAK_RESET, _resident
 
 WIDTH, INNER, HEAD, KV_HEADS = 2048, 8192, 64, 8
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=49152)
     parser.add_argument("--batches", type=int, default=8, help=f"of {quality.WINDOW} tokens")
     parser.add_argument("--bits-per-weight", type=float, help="in place of 4 bits")
-    args = parser.parse_args()
+    args = pages.arguments(parser, "cost of calibration")
     config = llama.Config(KV_HEADS, tuple(llama.frequencies(1e4, HEAD).tolist()))
     params = random_model(args.layers, args.vocabulary)
     shape = (args.batches, 1, quality.WINDOW)
@@ -69,11 +69,9 @@ def main() -> None:
         "Format": "`{}={}`".format(*next(iter(options.items()))),
         "CPU seconds": round(time.process_time() - used),
         "Peak MB beyond the model and the result": round(beyond),
-        "CPU": machine.describe()["CPU"],
     }
-    rows = quality.stored("cost", row, lambda row: [row[k] for k in list(row)[:4]])
-    lines = [list(row), ["---"] * len(row), *(each.values() for each in rows)]
-    quality.write_section("cost", "\n".join(f"| {' | '.join(map(str, c))} |" for c in lines))
+    rows = quality.stored("cost", row, lambda row: list(row.values())[:4]) if args.write else [row]
+    pages.show(args, pages.table([{key: str(value) for key, value in r.items()} for r in rows]))
 
 
 if __name__ == "__main__":

@@ -5,15 +5,17 @@
 
 Run it from the repository root, with the llama extra. The second form adds llama.cpp's files, made
 and judged by its own tools on the same tokens. Its `convert_hf_to_gguf.py --outtype f32` makes that
-GGUF file. Figures join docs/benchmarks/quality.json, from which the tables in docs/quantization.md
-are written.
+GGUF file. With `--write`, figures join docs/benchmarks/quality.json, from which the tables in
+docs/quantization.md and the notebook's plot are made.
 """
 
 import argparse
 import functools
+import itertools
 import json
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -28,10 +30,9 @@ import numpy as np
 import jax_biasfc as bfc
 from examples import gpt2, llama
 
-from . import machine
+from . import pages
 
-ROOT = Path(__file__).parent.parent
-RESULTS, PAGE = ROOT / "docs/benchmarks/quality.json", ROOT / "docs/quantization.md"
+RESULTS = pages.ROOT / "docs/benchmarks/quality.json"
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 WINDOW = 512  # tokens; as in llama-perplexity, only the second half of each is judged
 WINDOWS = {"calibration": 8, "manual": 4, "licence": 3}
@@ -61,7 +62,7 @@ def texts() -> dict[str, str]:
     return {
         "calibration": prose("types"),
         "manual": prose("objects", "execmodel", "exceptions", "truth"),
-        "licence": " ".join((ROOT / "LICENSE").read_text().split()),
+        "licence": " ".join((pages.ROOT / "LICENSE").read_text().split()),
     }
 
 
@@ -119,7 +120,7 @@ def ours(name: str, model: Model, tokens: dict[str, Any], only: str) -> Iterator
             if not re.search(only, title(row)):
                 continue
             exact = exact or predictions(model.params)
-            start, used = time.perf_counter(), time.process_time()
+            used = time.process_time()
             small = bfc.quantize_params(
                 model.logits,
                 model.params,
@@ -128,8 +129,7 @@ def ours(name: str, model: Model, tokens: dict[str, Any], only: str) -> Iterator
                 quantize_activations=True,
                 **options,
             )
-            row |= {"seconds": time.perf_counter() - start, "MB": megabytes(small)}
-            row["CPU seconds"] = time.process_time() - used
+            row |= {"CPU seconds": time.process_time() - used, "MB": megabytes(small)}
             for key, found in predictions(small).items():
                 divergence = (jnp.exp(exact[key]) * (exact[key] - found)).sum(-1).mean()
                 rise = perplexity(key, found) / perplexity(key, exact[key]) - 1
@@ -151,7 +151,7 @@ def theirs(tools: Path, floats: Path, tokens: dict[str, Any], only: str) -> Iter
         folder = Path(temporary)
 
         def read(tool: str, file: Path, key: str, *more: Any) -> str:
-            sizes = ["-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS[key], "--no-warmup"]
+            sizes = ["-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS[key]]
             return run(tool, "-m", file, "-f", folder / f"{key}.txt", "--no-escape", *sizes, *more)
 
         for key, text in texts().items():
@@ -188,34 +188,23 @@ def title(row: Row) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    lines = [
-        "| Tool | Format | Calibrated | MB | KL, manual | KL, licence | Perplexity, manual | "
-        "CPU seconds |",
-        "|---|---|---|--:|--:|--:|--:|--:|",
-    ]
-    for row in sorted(rows, key=lambda row: (row["calibrated"], round(row["MB"]), row["tool"])):
-        cells = [row["tool"], f"`{row['format']}`", "yes" if row["calibrated"] else "no"]
-        cells += [
-            f"{row['MB']:.1f}",
-            *(f"{row[k]['divergence']:.4f}" for k in ("manual", "licence")),
-        ]
-        cells.append(f"{row['manual']['rise']:+.1%}")
-        cells.append(f"{row['CPU seconds']:.0f}" if "CPU seconds" in row else "")
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    def cells(row: Row) -> dict[str, str]:
+        return {
+            "Calibrated": "yes" if row["calibrated"] else "no",
+            "MB": f"{row['MB']:.1f}",
+            "Tool": row["tool"],
+            "Format": f"`{row['format']}`",
+            **{f"KL, {key}": f"{row[key]['divergence']:.4f}" for key in ("manual", "licence")},
+            **{f"Perplexity, {key}": f"{row[key]['rise']:+.1%}" for key in ("manual", "licence")},
+            "CPU seconds": f"{row['CPU seconds']:.0f}" if "CPU seconds" in row else "",
+        }
 
-
-def write_section(name: str, text: str) -> None:
-    """Replaces what the page has between this name's two markers, if it has them."""
-    start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
-    before, found, rest = PAGE.read_text().partition(start)
-    if found:
-        PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")
+    rows = sorted(rows, key=lambda row: (not row["calibrated"], round(row["MB"]), row["tool"]))
+    return pages.table([cells(row) for row in rows])
 
 
 def stored(name: str, row: Row, key: Callable[[Row], Any]) -> list[Row]:
     """The rows that are stored under `name`, once `row` has replaced any with the same key."""
-    print(json.dumps(row), flush=True)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     row = json.loads(json.dumps(row), parse_float=lambda number: round(float(number), 5))
     results[name] = [*(old for old in results.get(name, []) if key(old) != key(row)), row]
@@ -224,9 +213,11 @@ def stored(name: str, row: Row, key: Callable[[Row], Any]) -> list[Row]:
 
 
 def record(model: str, row: Row) -> None:
-    rows = stored(model, row | {"CPU": machine.describe()["CPU"]}, title)
-    cpus = sorted({row["CPU"] for row in rows})
-    write_section(model, f"{table(rows)}\n\nMeasured on {' and '.join(cpus)}.")
+    rows = stored(model, row, title)
+    command = f"benchmarks.quality --write --model {model}"
+    if any(row["tool"] == "llama.cpp" for row in rows):
+        command += " --llama-cpp FOLDER --gguf FILE"
+    pages.publish(f"quality of {model}", table(rows), command)
 
 
 def main() -> None:
@@ -235,15 +226,22 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's tools")
     parser.add_argument("--gguf", type=Path, help="the model in float32, for llama.cpp")
     parser.add_argument("--only", default="", help="a pattern, such as 'jax_biasfc.*calibrated'")
+    parser.add_argument("--write", action="store_true", help=pages.WRITE_HELP)
     args = parser.parse_args()
+    if args.write:
+        pages.holding(f"quality of {args.model}")
     if (args.llama_cpp is None) != (args.gguf is None):
         parser.error("--llama-cpp and --gguf go together")
     model = load(args.model)
     tokens = {key: windows_of(model, text, WINDOWS[key]) for key, text in texts().items()}
-    for row in ours(args.model, model, tokens, args.only):
-        record(args.model, row)
-    for row in theirs(args.llama_cpp, args.gguf, tokens, args.only) if args.gguf else []:
-        record(args.model, row)
+    peer = theirs(args.llama_cpp, args.gguf, tokens, args.only) if args.gguf else []
+    rows = []
+    for row in itertools.chain(ours(args.model, model, tokens, args.only), peer):
+        print(f"{title(row)}: {row['manual']['divergence']:.4f}", file=sys.stderr)
+        rows.append(row)
+        if args.write:
+            record(args.model, row)
+    print(table(rows) if rows else f"No row matches {args.only!r}")
 
 
 if __name__ == "__main__":

@@ -165,7 +165,6 @@ def mean_bits(tree):
     return 8 * sum(q.nbytes for q in tree.values()) / sum(np.prod(q.shape) for q in tree.values())
 
 
-@pytest.mark.xfail(reason="products do not yet apply the noise")
 def test_a_budget_goes_where_errors_matter():
     params = {"loud": normal(1, K, K), "quiet": normal(2, K, K)}
     small = bfc.quantize_params(two_paths, params, bits_per_weight=6.8, calibration=[(inputs(3),)])

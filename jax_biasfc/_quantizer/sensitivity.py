@@ -28,6 +28,7 @@ _NOISE = 0.04  # about what 4 or 5 bits do; well above the rounding of bf16
 _PROBES = 32  # runs of the function; with more leaves than this, neighbours share one
 _ROWS = 256  # tokens or examples in each run
 _FEWEST_RESULTS = 64  # the change in fewer numbers, such as one loss, is mostly chance
+_TRUSTED_ROWS = 64  # with fewer rows of results, the measurement is mixed with the guess
 _FEWEST_WORDS = 256
 # A leaf that one short batch hardly needed may matter for others, so it keeps this part of a guess.
 _LEAST_OF_GUESS = 0.03
@@ -58,9 +59,10 @@ def measured(calibration: Calibration, leaves: Sequence[Leaf]) -> dict[Leaf, flo
     if not found:
         return guess
     unit = float(np.median([value / guess[leaf] for leaf, value in found.items()]))
+    trust = min(max(math.prod(y.shape[:-1]) for y in exact) / _TRUSTED_ROWS, 1)
+    ratios = {leaf: value / (unit * guess[leaf]) for leaf, value in found.items()}
     return {
-        leaf: max(found.get(leaf, unit * guess[leaf]), _LEAST_OF_GUESS * unit * guess[leaf])
-        for leaf in leaves
+        leaf: guess[leaf] * max(ratios.get(leaf, 1), _LEAST_OF_GUESS) ** trust for leaf in leaves
     }
 
 

@@ -94,8 +94,10 @@ def on_lazy(product: Contraction, x: Array, w: Value, b: Array | None) -> tuple[
     """The same for weights of `sources`, which always gives a result."""
     x, view = x if x.dtype in dtypes.KERNEL_FLOATS else x.astype(product.dtype), w.best
     reading = product.reading(view) if isinstance(view.source, QuantizedWeights) else None
+    change = None
     if isinstance(view.source, sources.Watched):
-        view.source.watcher.product(view, product.roles(view), product.inputs_by_cut(x, view))
+        inputs = product.inputs_by_cut(x, view)
+        change = view.source.watcher.product(view, product.roles(view), inputs)
         choice, name = Choice(False, "it is being quantized"), "watched"
     else:
         choice, name = _choose_packed(product, reading, x), f"quantized{view.source.bits}"
@@ -108,7 +110,8 @@ def on_lazy(product: Contraction, x: Array, w: Value, b: Array | None) -> tuple[
         copied=not choice.native,
         **stored_as(view),
     )
-    return shortcut.bind(product, x, b, view, is_affine=True, outcome=outcome), outcome
+    y = shortcut.bind(product, x, b, view, is_affine=True, outcome=outcome)
+    return y if change is None else change(y), outcome
 
 
 def _choose_packed(product: Contraction, reading: Reading | None, x: Array) -> Choice:

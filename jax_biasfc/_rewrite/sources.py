@@ -6,7 +6,7 @@ to the rewrite, so what the quantizer learns is just what will happen to the pac
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -21,10 +21,11 @@ from jax_biasfc._rewrite.views import View
 class Watcher(Protocol):
     """Is told of each use of one array, while the function is traced."""
 
-    def product(self, view: View, roles: str, x: Array) -> None:
+    def product(self, view: View, roles: str, x: Array) -> Callable[[Array], Array] | None:
         """`roles` has a letter for each cut: "k" if summed, "g" if a batch axis, and else "n".
 
-        `x` has the cuts of "g" as axes, then one axis of rows, and then the cuts of "k".
+        `x` has the cuts of "g" as axes, then one axis of rows, and then the cuts of "k". A function
+        that is returned is applied to the product's result.
         """
 
     def lookup(self, view: View, cuts: Sequence[int], is_slice: bool) -> None:
