@@ -30,6 +30,28 @@ GOOD = {
         {"out": full((1, 2, 4), 5)},
         {"transpose_w": False, "activation": RELU},
     ),
+    "interleaved": (
+        {"x": full((2, 2, 3)), "w": full((1, 3, 2, 4), [[1], [2]]), "index": ABSENT},
+        {"out": full((2, 2, 4), [[[3]], [[6]]])},
+        {"heads": np.int64(2), "transpose_w": False},
+    ),
+    "scaled": (
+        {
+            "x": full((1, 2, 3)),
+            "codes": full((1, 3, 2), 0x7F, np.int8),
+            "index": ABSENT,
+            "scale_row": np.array([[0, -5, 9]], np.int32),
+            "scale": full((2, 2), [[1, 2], [10, 20]]),
+            "zero_point": full((2, 2), 1, np.int8),
+        },
+        {"out": full((1, 2, 4), [-24, 72, -48, 144])},
+        {"bits": np.int32(4), "unsigned_codes": False, "transpose_w": False},
+    ),
+    "set_rows": (
+        {"array": full((2, 3)), "index": np.array([1, 2, -1], np.int32), "values": full((3, 3), 7)},
+        {"out": full((2, 3), [[1], [7]])},
+        {},
+    ),
     "int8": (
         {
             "x": full((1, 2, 3), 1, np.int8),
@@ -145,7 +167,9 @@ def test_each_buffer_is_checked(target):
         stacks = name in ("x", "w", "codes") and "index" in operands
         other_rank = good.ravel()[0] if stacks else good[None]
         for bad in (longer, other_rank, np.zeros(good.shape if good.size else 1, np.int16)):
-            with pytest.raises(jax.errors.JaxRuntimeError, match=r"jax_biasfc: .* must have"):
+            with pytest.raises(
+                jax.errors.JaxRuntimeError, match=r"jax_biasfc: .* must (have|hold)"
+            ):
                 send(target, **{name: bad})
 
 
@@ -159,6 +183,12 @@ def test_each_buffer_is_checked(target):
         ("dense", {"x": full((3, 3))}, "as many rows"),
         ("dense", {"w": full((2, 3, 4))}, "a matrix for each group"),
         ("dense", {"w": full((0, 3, 4)), "index": full(1, 0, np.int32)}, "at least one"),
+        ("interleaved", {"heads": np.int64(0)}, "heads must divide"),
+        ("interleaved", {"heads": np.int64(1)}, "w must have shape"),
+        ("scaled", {"bits": np.int32(2)}, "bits"),
+        ("scaled", {"scale": full((0, 2))}, "must have a row"),
+        ("scaled", {"codes": full((1, 3, 2), 0, jnp.int4)}, "whole matrices"),
+        ("set_rows", {"values": full((3, 0))}, "whole rows"),
         ("int8", {"rounding": np.int32(-1)}, "rounding"),
         ("int8", {"activation": np.int32(3)}, "activation"),
         ("int8", {"scale": ABSENT}, "scale must have shape"),

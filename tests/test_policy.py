@@ -37,6 +37,7 @@ EDGES = {
     "shallow": ((65, 64, 2**16), (65, 63, 2**16)),
     "shallow, few rows": ((64, 63, 2**16), (65, 63, 2**16)),
     "stacked": ((256, 256, 256, "float32", True), (257, 256, 256, "float32", True)),
+    "stacked, bf16": ((999, 128, 128, "bfloat16", True), (999, 128, 128, "float16", True)),
     "beyond the cache": ((256, 1024, 2048), (256, 1024, 2047)),
     "beyond the cache, many rows": ((256, 1024, 2048), (257, 1024, 2048)),
     "fresh pages": ((8192, 64, 1024), (8191, 64, 1024)),
@@ -46,6 +47,39 @@ EDGES = {
 @pytest.mark.parametrize("edge", EDGES)
 def test_threshold(edge):
     assert [takes_kernel(*product) for product in EDGES[edge]] == [True, False]
+
+
+def rewritten_to_kernel(fun, *shapes, dtype="bfloat16"):
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return bool(helpers.kernels_in(jax.jit(bfc.accelerate(fun)).lower(*arrays)))
+
+
+def test_thresholds_of_caches():
+    def scores(q, k):
+        return jnp.einsum("hgd,thd->hgt", q, k)
+
+    def update(cache, new):
+        return jax.lax.dynamic_update_slice(cache, new, (1, 0))
+
+    by_rows = [rewritten_to_kernel(scores, (2, rows, 64), (512, 2, 64)) for rows in (32, 33)]
+    assert by_rows == [True, False]
+    for native, plain in [
+        (((128, 128), (1, 128)), ((127, 129), (1, 129))),
+        (((128, 128), (64, 128)), ((128, 128), (65, 128))),
+        (((128, 128), (8, 64)), ((128, 128), (9, 64))),
+    ]:
+        assert [rewritten_to_kernel(update, *shapes) for shapes in (native, plain)] == [True, False]
+    assert not rewritten_to_kernel(update, (512, 512), (1, 512), dtype="float32")
+
+
+@pytest.mark.parametrize("instruction_set", ["avx2", "avx512"])
+def test_threshold_of_rewritten_integers(instruction_set, monkeypatch):
+    def fun(x, w):
+        return jnp.matmul(x, w, preferred_element_type=jnp.int32)
+
+    monkeypatch.setattr(ffi, "instruction_set", lambda: instruction_set)
+    found = [rewritten_to_kernel(fun, (m, 128), (128, 128), dtype="int8") for m in (32, 33)]
+    assert found == [True, instruction_set == "avx2"]
 
 
 def test_quantized_weights_take_the_kernel_at_any_size():

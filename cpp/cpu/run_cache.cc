@@ -17,12 +17,12 @@ constexpr int64_t kEnoughTasks = 64;
 constexpr int64_t kPositionStep = 64;
 // A sum over the positions has partial sums for each range. With this many positions for each row
 // of x, those are small beside the weights that the range holds.
-constexpr int64_t kPositionsPerRow = 64;
+constexpr int64_t kPositionsPerRow = 16;
 constexpr int64_t kMaxPositions = 16 << 10;  // keeps any one running sum accurate
 
 // Depends on the shapes alone, because it decides the order of the additions.
 int64_t TaskPositions(const InterleavedProduct& p, int64_t entries, int64_t positions) {
-  const int64_t fewest = p.transpose_w ? kPositionStep : kPositionsPerRow * Max(p.rows, 2);
+  const int64_t fewest = p.transpose_w ? kPositionStep : kPositionsPerRow * Max(p.rows, 8);
   const int64_t ranges = Clamp(positions / fewest, 1, CeilDiv(kEnoughTasks, entries));
   return Min(RoundUp(CeilDiv(positions, ranges), kPositionStep), kMaxPositions);
 }

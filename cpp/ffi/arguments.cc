@@ -420,7 +420,7 @@ RowUpdate CheckSetRows(Buffer array, Buffer index, Buffer values, Result out) {
   p.index = static_cast<const int32_t*>(Check("index", index, {Type::kI32}, {p.count}).data);
   const int64_t width = values.dimensions()[1], size = array.element_count();
   Require(width > 0 && width <= size && size % width == 0,
-          "the array must be one or more whole rows of the values' width");
+          "the array must have one or more whole rows of the values' width");
   p.rows = size / width, p.row_bytes = array.size_bytes() / p.rows;
   return p;
 }

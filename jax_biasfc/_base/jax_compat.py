@@ -108,7 +108,35 @@ class Dot(NamedTuple):
 
 
 def dot(eqn: JaxprEqn) -> Dot:
-    return Dot(*eqn.params["dimension_numbers"], eqn.params["precision"])  # type: ignore[call-arg]
+    (summed, batch), precision = eqn.params["dimension_numbers"], eqn.params["precision"]
+    # `jax.nn.dot_product_attention` names this one. Kernels multiply bf16 operands just so.
+    is_narrow = all(atom.aval.dtype == jnp.bfloat16 for atom in eqn.invars)
+    is_usual = is_narrow and precision == lax.DotAlgorithmPreset.BF16_BF16_F32
+    return Dot(summed, batch, None if is_usual else precision)
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedDot:
+    """A `ragged_dot` whose groups are runs of rows, each with a matrix of its own."""
+
+    dot: Dot
+    ragged: int  # the left operand's axis that is cut into groups
+    group: int  # the right operand's axis of matrices
+    dtype: Any
+
+    def __call__(self, x: Array, w: Array, sizes: Array) -> Array:
+        numbers = lax.RaggedDotDimensionNumbers(self.dot[:2], [self.ragged], [self.group])
+        return lax.ragged_dot_general(x, w, sizes, numbers, self.dot.precision, self.dtype)
+
+
+def ragged_dot(eqn: JaxprEqn) -> RaggedDot | None:
+    """`None` for the other kinds, in which the ragged axis is summed or there are batch axes."""
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (summed, batch), groups = numbers.dot_dimension_numbers, numbers.rhs_group_dimensions
+    if batch[0] or len(groups) != 1 or eqn.params["group_offset"] is not None:
+        return None
+    product = Dot(tuple(map(tuple, summed)), ((), ()), eqn.params["precision"])  # type: ignore[arg-type]
+    return RaggedDot(product, numbers.lhs_ragged_dimensions[0], groups[0], avals_of(eqn)[-1].dtype)
 
 
 def is_saved(policy: Callable[..., Any], dot: Dot, avals: Sequence[Any], dtype: Any) -> Any:
@@ -144,6 +172,15 @@ class Gather:
         axes = [axis for axis in range(len(self.sizes)) if axis not in gone]
         return dict(zip(axes, self.numbers.offset_dims, strict=True))
 
+    def takes_matrices(self, shape: Sequence[int]) -> bool:
+        """Whether it picks whole matrices, or larger arrays, out of a stack of this shape."""
+        picked = [axis for axis, size in enumerate(self.sizes) if size < shape[axis]]
+        return (
+            bool(picked)
+            and all(self.sizes[axis] == 1 and axis in self.indexed for axis in picked)
+            and sum(size > 1 for size in self.sizes) > 1
+        )
+
     def __call__(self, array: Array, indices: Array, fill: Any) -> Array:
         """An axis that `array` has only one entry of is not sliced further."""
         sizes = tuple(map(min, self.sizes, array.shape))
@@ -156,6 +193,53 @@ def gather(eqn: JaxprEqn) -> Gather:
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     fill = str(float(params["fill_value"])) if fills else "0"
     return Gather(params["dimension_numbers"], tuple(params["slice_sizes"]), fills, fill)
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """A `dynamic_update_slice` or a `scatter`, described by the gather of the entries it writes."""
+
+    gather: Gather
+    is_slice: bool
+
+    def __call__(self, array: Array, values: Array, at: Array) -> Array:
+        if self.is_slice:
+            return lax.dynamic_update_slice(array, values, list(at), allow_negative_indices=False)
+        numbers = lax.ScatterDimensionNumbers(*self.gather.numbers)
+        return lax.scatter(array, at, values, numbers, mode="drop" if self.gather.fills else "clip")
+
+    def reading(self, array: Array, at: Array, fill: Any) -> Array:
+        return self.gather(array, at, fill)
+
+    def whole_axes(self, shape: Sequence[int], values_rank: int) -> int:
+        """How many of the array's last axes it writes whole, from the last axes of the values."""
+        for count, axis in enumerate(reversed(range(len(shape)))):
+            is_last = self.gather.kept.get(axis) == values_rank - 1 - count
+            if not is_last or self.gather.sizes[axis] < shape[axis]:
+                return count
+        return len(shape)
+
+
+def update(eqn: JaxprEqn, arrays: Sequence[Array]) -> tuple[Update, dict[str, Array]]:
+    """The equation, and its operands as an `Update` takes them."""
+    array, every = arrays[0], tuple(range(arrays[0].ndim))
+    if kind(eqn) == "dynamic_update_slice":
+        values, starts = arrays[1], zip(arrays[2:], array.shape, arrays[1].shape, strict=True)
+        at = jnp.stack([jnp.int32(_clamped(start, n - size)) for start, n, size in starts])
+        reading = Gather(lax.GatherDimensionNumbers(every, (), every), values.shape, False, "0")
+    else:
+        (at, values), numbers = arrays[1:], eqn.params["dimension_numbers"]
+        gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        window = iter(numbers.update_window_dims)
+        sizes = tuple(1 if axis in gone else values.shape[next(window)] for axis in every)
+        drops = eqn.params["mode"] != lax.GatherScatterMode.CLIP
+        reading = Gather(lax.GatherDimensionNumbers(*numbers), sizes, drops, "0")
+    return Update(reading, kind(eqn) != "scatter"), {"array": array, "values": values, "at": at}
+
+
+def do_the_same(a: JaxprEqn, b: JaxprEqn) -> bool:
+    """Whether two equations give equal results for equal operands."""
+    return a.primitive is b.primitive and not a.effects and a.params == b.params
 
 
 # Equations that only move values about
@@ -177,6 +261,19 @@ def keeps_order(eqn: JaxprEqn) -> bool:
         return False
     axes = list(eqn.params.get("broadcast_dimensions", ()))
     return axes == sorted(axes) and avals_of(eqn)[0].size == avals_of(eqn)[-1].size
+
+
+def repeated_axes(broadcast: JaxprEqn) -> list[int] | None:
+    """The axes along which its result repeats the operand. `None` if it also transposes."""
+    places, (old, *_, new) = list(broadcast.params["broadcast_dimensions"]), avals_of(broadcast)
+    sizes = dict(zip(places, old.shape, strict=True))
+    repeated = [axis for axis, size in enumerate(new.shape) if size != sizes.get(axis, 1)]
+    return repeated if places == sorted(places) else None
+
+
+def joined_axis(eqn: JaxprEqn) -> int:
+    """The axis of a `stack` or a `concatenate`."""
+    return int(eqn.params["axis" if kind(eqn) == "stack" else "dimension"])
 
 
 def reshards(convert: JaxprEqn) -> bool:
@@ -327,12 +424,17 @@ def rebind_checkpoint(
     extras: Sequence[Array],
     operands: Sequence[Array],
     change_policy: Callable[[Any], Any],
+    unguarded: Sequence[int],
 ) -> list[Array]:
+    """The operands at the positions in `unguarded` cross no barrier, if the others do."""
     high = _high(eqn)
     params = eqn.params if high is None else high.params
     policy, barriers = change_policy(params["policy"]), params.get("prevent_cse", True)
     if high is None:
         extras = [*function.consts, *extras]
+    if unguarded and is_behind_barrier(eqn):
+        each = barriers if isinstance(barriers, tuple) else (barriers,) * len(operands)
+        barriers = tuple(barrier and i not in unguarded for i, barrier in enumerate(each))
     if isinstance(barriers, tuple):
         barriers = (any(barriers),) * len(extras) + barriers
     if high is not None:

@@ -69,6 +69,8 @@ def lower(
 
     auto = _unassigned_devices(module.axis_context)
     auto //= mesh_types.devices_along(mesh, mesh.explicit_axes)
+    if not op.IS_SHARDED and (auto > 1 or mesh.explicit_axes):
+        return emit(lambda *operands: op.formula(op.named(operands)))
     program = policy.Program(
         platform=platform,
         platform_names=platform or " or ".join(ctx.platforms or module.platforms),

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -42,6 +43,8 @@ class Op(abc.ABC):
     # The operands whose tangents are dropped. `stop_gradient` would make a new array of each, which
     # a differentiated `scan` may then save once for every step.
     FROZEN: ClassVar[tuple[str, ...]] = ()
+    # Whether its letters say how devices can share it. If not, several devices run the formula.
+    IS_SHARDED: ClassVar[bool] = True
 
     @classmethod
     def apply(
@@ -142,7 +145,7 @@ class Op(abc.ABC):
     def native(self, operands: Operands) -> list[Array]:
         """The results, from a kernel."""
 
-    def work(self, operands: Operands) -> policy.ProductWork | None:
+    def work(self, operands: Operands) -> policy.Work | None:
         """What the policy needs to know of a product. Reads only shapes and types."""
         return None
 
@@ -159,6 +162,16 @@ class Op(abc.ABC):
             names = [mapped_along, *mesh_types.axes_in(self.out_sharding)]
             op = op.replace(out_sharding=mesh_types.named(self.out_sharding.mesh, names))
         return op(**{**operands, **moved})
+
+    def for_each(self, count: int, names: tuple[str, ...], types: Types) -> tuple[Self, Types]:
+        """The op and its operands' types, if those in `names` were mapped over `count` entries."""
+        letter = axes.fresh(1, taken="".join(self.letters.values()))
+        op = self.replace(
+            inputs=tuple((name, letter * (name in names) + s) for name, s in self.inputs),
+            outputs=tuple((dtype, letter + s) for dtype, s in self.outputs),
+        )
+        shapes = {n: (count,) * (n in names) + tuple(aval.shape) for n, aval in types.items()}
+        return op, {n: jax.ShapeDtypeStruct(shapes[n], aval.dtype) for n, aval in types.items()}
 
     def is_linear_in(self, names: tuple[str, ...]) -> bool:
         """Whether `tangent_term` and `backward` apply. If not, `steps` is differentiated."""

@@ -13,6 +13,8 @@ from jax_biasfc._base.axes import STACK
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._ops import quantized_layer
+from jax_biasfc._primitive.int8_product import Int8Product
+from jax_biasfc._primitive.interleaved_product import InterleavedProduct, interleaving
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import packed, sources
 from jax_biasfc._rewrite.views import Cut, View
@@ -112,13 +114,18 @@ class Contraction:
         if lead and view.cuts[lead - 1].is_whole:
             return False
         matrix = roles[lead:].rpartition("g")[2]
-        if "k" not in matrix or "n" not in matrix:
+        if ("k" not in matrix or "n" not in matrix) and not self._is_interleaved(reading):
             return False
         columns = math.prod(
             n for n, role in zip(view.extents[lead:], roles[lead:], strict=True) if role == "n"
         )
         is_range = lead and view.cuts[lead - 1].size > 1
         return not is_range or (roles[lead - 1] != "k" and columns >= _FEWEST_COLUMNS)
+
+    def _is_interleaved(self, reading: Reading) -> bool:
+        types = (self.dtype, reading.view.source.dtype)
+        is_readable = dtypes.is_float(self.dtype) and dtypes.FLOAT64 not in types
+        return is_readable and bool(interleaving(self.roles(reading.view)[reading.lead :]))
 
     def _fits_packed(self, reading: Reading) -> bool:
         view, lead = reading
@@ -149,7 +156,7 @@ class Contraction:
         return _Letters(x, index, own[lead:], axes.without(result, x), result + picked, sizes)
 
     def op(self, reading: Reading, x: Any) -> tuple[Product, dict[str, Any]]:
-        """The product on floats that `reading` comes to, and the types of its operands."""
+        """The product on arrays that `reading` comes to, and the types of its operands."""
         (view, lead), letters = reading, self._letters(reading, x.shape)
         stack = (view.span(0) // view.span(lead),) * bool(lead)
         inputs = {"x": letters.x, "w": STACK * bool(lead) + letters.w}
@@ -162,7 +169,10 @@ class Contraction:
             types["index"] = jax.ShapeDtypeStruct(
                 axes.shape_of(letters.stack, letters.sizes), dtypes.INT32
             )
-        op = Product(
+        kind: Any = InterleavedProduct if self._is_interleaved(reading) else Product
+        if self.dtype == dtypes.INT32:
+            kind = functools.partial(Int8Product, rounding="half_even")
+        op = kind(
             name=NAME,
             inputs=tuple(inputs.items()),
             outputs=((self.dtype, letters.result),),

@@ -85,11 +85,17 @@ def _custom_rule(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[A
 
 
 def _checkpoint(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-    if jax_compat.is_behind_barrier(eqn):  # It would keep alive the operands that go unused.
-        operands = [v if v.is_lazy else v.replace(direct=None, stored=None) for v in operands]
+    slices = [i for i, v in enumerate(operands) if v.stored and v.stored.is_sliced]
+    # The barrier would keep alive the operands that go unused, so they lose their views. A slice of
+    # a stack goes around it instead: to copy one out of a bf16 stack, XLA widens all of that.
+    if jax_compat.is_behind_barrier(eqn):
+        operands = [
+            v if v.is_lazy else v.replace(direct=None, stored=v.stored if i in slices else None)
+            for i, v in enumerate(operands)
+        ]
     function = _traced(inside, jax_compat.functions(eqn)[0], operands)
     return jax_compat.rebind_checkpoint(
-        eqn, function, _behind(operands), _arrays(operands), products.seeing_dots
+        eqn, function, _behind(operands), _arrays(operands), products.seeing_dots, slices
     )
 
 

@@ -65,7 +65,7 @@ def on_floats(
     if reading is None:
         copy = view.compacted(jax.ShapeDtypeStruct((view.size,), view.source.dtype))
         reading = product.reading(copy)
-    if x_type.dtype not in dtypes.KERNEL_FLOATS:
+    if x_type.dtype not in dtypes.KERNEL_FLOATS and product.dtype != dtypes.INT32:
         choice = Choice(False, f"x is {x_type.dtype}")
     elif view.source.dtype not in (*dtypes.KERNEL_FLOATS, dtypes.INT8):
         choice = Choice(False, f"w is {view.source.dtype}")
@@ -100,7 +100,7 @@ def on_lazy(product: Contraction, x: Array, w: Value, b: Array | None) -> tuple[
         change = view.source.watcher.product(view, product.roles(view), inputs)
         choice, name = Choice(False, "it is being quantized"), "watched"
     else:
-        choice, name = _choose_packed(product, reading, x), f"quantized{view.source.bits}"
+        choice, name = choose_packed(product, reading, x), f"quantized{view.source.bits}"
     outcome = Outcome(
         str(product),
         report.describe(x),
@@ -114,7 +114,7 @@ def on_lazy(product: Contraction, x: Array, w: Value, b: Array | None) -> tuple[
     return y if change is None else change(y), outcome
 
 
-def _choose_packed(product: Contraction, reading: Reading | None, x: Array) -> Choice:
+def choose_packed(product: Contraction, reading: Reading | None, x: Any) -> Choice:
     if reading is None:
         return Choice(False, "it does not sum over just the axes that w was quantized along")
     view, sizes = reading.view, dict(zip(product.x, x.shape, strict=True))
@@ -139,6 +139,7 @@ def seeing_dots(saveable: Callable[..., Any] | None) -> Callable[..., Any] | Non
 
     def wrapped(primitive: Any, *avals: Any, **params: Any) -> Any:
         op = params["routes"].fun if primitive is shortcut.shortcut_p else params.get("op")
+        op = getattr(op, "as_dot", op)
         if isinstance(op, Contraction):
             x, w = op.x, op.w
         elif isinstance(op, Product) and op.name == NAME:

@@ -1,7 +1,7 @@
 """Remembers where a value came from, so that a product can read its weights where they lie."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -14,11 +14,12 @@ from jax_biasfc._base.jax_compat import avals_of
 from jax_biasfc._rewrite import sources
 from jax_biasfc._rewrite.views import View
 
-_REARRANGING = ("transpose", "convert_element_type", "stop_gradient", *jax_compat.RESHAPES)
+REARRANGING = ("transpose", "convert_element_type", "stop_gradient", *jax_compat.RESHAPES)
 _STATIC = {"static": True}
 # Their results are no copy of weights, whatever their operands are.
 _MIXING = ("dot_general", "ragged_dot", "conv_general_dilated", "gather", *jax_compat.UPDATES)
-FOLLOWED = (*_REARRANGING, *jax_compat.SLICES, *jax_compat.MARKS)
+MOVING = (*REARRANGING, *jax_compat.SLICES)
+FOLLOWED = (*MOVING, *jax_compat.MARKS)
 
 
 def widens(source: DType, target: DType) -> bool:
@@ -32,8 +33,19 @@ def is_static(*avals: Any) -> bool:
     return all(isinstance(size, int) for aval in avals for size in aval.shape)
 
 
-def _has_view(aval: Any) -> bool:
+def is_viewable(aval: Any) -> bool:
     return isinstance(aval, jax.core.ShapedArray) and is_static(aval) and aval.size > 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Made:
+    """The equation that computed a value, which `history` looks back through."""
+
+    eqn: JaxprEqn
+    operands: Sequence["Value"]
+    position: int = 0  # among its results
+    # Called if anything reads the value's array, other than to move its entries about.
+    on_read: Callable[[], None] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -49,9 +61,11 @@ class Value:
     # For `explain`: "given" is an argument, and "copy" was computed from one, entry by entry.
     # Anything else counts as an activation.
     origin: Literal["given", "copy"] | None = dataclasses.field(default=None, metadata=_STATIC)
-    # Whether it is an argument or a loop's constant. Only then is it read as a stack: a kernel that
-    # reads an array which is also updated, such as a key-value cache, makes XLA copy all of it.
+    # Whether it is an argument or a loop's constant. Only then, or just after an update, is it
+    # read as a stack: a kernel that reads an array which is yet to be updated makes XLA copy it.
     is_fixed: bool = dataclasses.field(default=False, metadata=_STATIC)
+    # It refers to arrays of the present function, so it never enters a loop, a branch or a rule.
+    made: Made | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @classmethod
     def given(cls, argument: Any) -> Self:
@@ -76,6 +90,10 @@ class Value:
     def best(self) -> View:
         return self.stored or self.differentiable
 
+    def note_read(self) -> None:
+        if self.made and self.made.on_read:
+            self.made.on_read()
+
     def shared(self) -> Self:
         """The value as several users see it, whose gradients must be summed in its own type."""
         if self.direct is None or not self.direct.casts:
@@ -92,21 +110,21 @@ class Value:
 
     def step(self, array: Array | None, index: Array, aval: Any) -> "Value":
         """The slice `array` that a scan takes of this value, and whose type is `aval`."""
-        has_view = self.is_lazy or (_has_view(jax.typeof(self.array)) and aval.ndim > 1)
+        has_view = self.is_lazy or (is_viewable(jax.typeof(self.array)) and aval.ndim > 1)
         view = self.best.picked(0, index) if has_view else None
         return Value(array, None, view, self.origin, is_fixed=True)
 
 
 def _is_matrix(aval: Any) -> bool:
-    return _has_view(aval) and sum(size > 1 for size in aval.shape) > 1
+    return is_viewable(aval) and sum(size > 1 for size in aval.shape) > 1
 
 
 def _may_be_weights(aval: Any) -> bool:
     """Whether a slice is worth a view. Each array of packed weights has three axes of any size."""
-    return _is_matrix(aval) or (_has_view(aval) and aval.ndim > 3)
+    return _is_matrix(aval) or (is_viewable(aval) and aval.ndim > 3)
 
 
-def _rearranged(eqn: JaxprEqn, view: View) -> View | None:
+def rearranged(eqn: JaxprEqn, view: View) -> View | None:
     """The view of `eqn`'s result, if it only rearranges or converts its operand."""
     operand, *_, result = avals_of(eqn)
     name = jax_compat.kind(eqn)
@@ -123,11 +141,11 @@ def _rearranged(eqn: JaxprEqn, view: View) -> View | None:
     return None
 
 
-def _slices(eqn: JaxprEqn, view: View, starts: Sequence[Value]) -> list[View | None]:
+def slices(eqn: JaxprEqn, view: View, starts: Sequence[Value]) -> list[View | None]:
     windows = jax_compat.windows(eqn, [start.array for start in starts])
     found: list[View | None] = []
     for i, result in enumerate(avals_of(eqn)[len(eqn.invars) :]):
-        part = view if windows and _has_view(result) else None
+        part = view if windows and is_viewable(result) else None
         for axis, (start, size) in enumerate(windows[i] if windows else ()):
             part = part and part.sliced(
                 axis, start if isinstance(start, Array) else int(start), size
@@ -142,19 +160,29 @@ def follow_lazily(eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | Non
     if name not in FOLLOWED or not first.is_lazy or (others and name != "dynamic_slice"):
         return None
     is_slice = name in jax_compat.SLICES
-    views = _slices(eqn, first.best, others) if is_slice else [_rearranged(eqn, first.best)]
+    views = slices(eqn, first.best, others) if is_slice else [rearranged(eqn, first.best)]
     return [first.replace(stored=view) for view in views] if all(views) else None
 
 
 def follow(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -> list[Value]:
-    """The values of an equation that has been run, with the views that survive it."""
+    """The values of an equation that has been run, with their history and surviving views."""
+    first = operands[0].made if operands and jax_compat.kind(eqn) in MOVING else None
+    return [
+        value.replace(made=Made(eqn, operands, i, first and first.on_read))
+        for i, value in enumerate(_followed(eqn, operands, results))
+    ]
+
+
+def _followed(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -> list[Value]:
     name = jax_compat.kind(eqn)
-    if name not in FOLLOWED or not _has_view(eqn.invars[0].aval) or operands[0].is_lazy:
+    if name not in FOLLOWED or not is_viewable(eqn.invars[0].aval) or operands[0].is_lazy:
         return [Value(y, origin=_origin(eqn, operands, y)) for y in results]
     first = operands[0]
     if name in jax_compat.SLICES:
-        is_followed = first.is_fixed and _may_be_weights(eqn.outvars[0].aval)
-        views = _slices(eqn, first.best, operands[1:]) if is_followed else [None] * len(results)
+        is_updated = first.made and jax_compat.kind(first.made.eqn) in jax_compat.UPDATES
+        is_stack = first.is_fixed or is_updated or first.stored
+        is_followed = is_stack and _may_be_weights(eqn.outvars[0].aval)
+        views = slices(eqn, first.best, operands[1:]) if is_followed else [None] * len(results)
         return [
             first.replace(array=y, direct=None, stored=view)
             if view
@@ -170,8 +198,8 @@ def follow(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -
         return [
             Value(results[0], None, stored, "copy" if is_copy else first.origin, first.is_fixed)
         ]
-    stored = first.stored and _rearranged(eqn, first.stored)
-    direct = _rearranged(eqn, first.differentiable)
+    stored = first.stored and rearranged(eqn, first.stored)
+    direct = rearranged(eqn, first.differentiable)
     if direct and name == "stop_gradient":
         direct = first.direct and direct.replace(source=lax.stop_gradient(direct.source))
     elif not (stored or (direct and not first.stored)):

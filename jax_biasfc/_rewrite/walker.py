@@ -137,7 +137,9 @@ class Walker:
                     results = self._evaluate(first, operands, first in frame.reported)
                     frame.write(zip(first.outvars, results, strict=True))
             if candidates and left:
-                self._walk(frame, left, candidates[1:])
+                # An equation that a pattern has spoken for is offered to no other.
+                is_spoken_for = not frame.reported.isdisjoint(left)
+                self._walk(frame, left, () if is_spoken_for else candidates[1:])
 
     def _emit(
         self, frame: _Frame, eqns: Sequence[JaxprEqn], pattern: Pattern
@@ -161,6 +163,8 @@ class Walker:
 
     def _array(self, value: Value, aval: Any, user: JaxprEqn | None, is_used: bool = True) -> Array:
         if not value.is_lazy:
+            if user is None or jax_compat.kind(user) not in values.MOVING:
+                value.note_read()
             return value.array
         name = jax_compat.kind(user) if user else "a result"
         array, outcome = copies.read(value.best, aval, name if is_used else None)
@@ -209,6 +213,9 @@ class Walker:
         if _is_inlined(eqn):
             with self._inside(eqn):
                 return self._run(jax_compat.functions(eqn)[0], operands)
+        for value in operands:
+            value.note_read()
+        operands = [value.replace(made=None) for value in operands]
         is_lazy = any(value.is_lazy for value in operands)
         returned = graph.returned_operands(eqn) if is_lazy else {}
         returned = {result: i for result, i in returned.items() if operands[i].is_lazy}
@@ -233,10 +240,21 @@ def _is_inlined(eqn: JaxprEqn) -> bool:
     return jax_compat.kind(eqn) == "jit" and jax_compat.is_plain_jit(eqn)
 
 
+def _is_weights(value: Value) -> bool:
+    return value.origin is not None and len(getattr(value.array, "shape", ())) > 1
+
+
 def _is_worth_entering(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
     """Whether a pattern may match inside it, or a view may come out of it."""
     inside = [jax_compat.kind(inner) for inner in jax_compat.equations_inside(eqn)]
     if _is_inlined(eqn) and inside and inside[-1] in values.FOLLOWED:
+        return True
+    # It may pick or scale weights, as `jnp.take` does, and then their history lies inside it.
+    if (
+        _is_inlined(eqn)
+        and inside[-1:] in (["gather"], ["mul"])
+        and any(map(_is_weights, operands))
+    ):
         return True
     kinds = set(inside)
     return shortcut_p.name in kinds or any(

@@ -31,6 +31,9 @@ Types = Mapping[str, Any]  # the abstract values of an op's operands, by name
 _SMALL, _SMALL_WIDE = 1 << 14, 1 << 16  # With fewer weights, XLA's inlined loop beats any call.
 _FEW_ROWS = 64  # Up to here, reading the weights bounds the time.
 _MANY_ROWS = 256  # Beyond this, a copy of the weights costs little beside the arithmetic.
+_INTERLEAVED_ROWS = 32  # Beyond this, XLA's faster arithmetic repays its copy of a cache.
+_INTEGER_ROWS = 32  # Beyond this, AMX outruns the int8 kernel.
+_ROW_COST = 32  # To write one row takes as long as XLA takes to rewrite this many entries.
 _SHALLOW = 64  # XLA fuses a sum of fewer terms with its neighbours.
 _BEYOND_CACHE = 1 << 21  # This many weights come from memory at every call.
 _LONG_SIDE = 2048  # A matrix with both sides this long gains from prefetching at any row count.
@@ -47,6 +50,20 @@ class ProductWork:
     columns: int
     indexed: bool  # the weights are picked from a stack, which XLA would copy
     weights: str  # a type's name, or "quantized"
+    interleaved: bool = False  # the groups' matrices alternate row by row, and XLA would sort them
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UpdateWork:
+    """Writing `updated` of an array's `entries`, in runs of `width`."""
+
+    entries: int
+    updated: int
+    width: int
+    dtype: str
+
+
+Work = ProductWork | UpdateWork
 
 
 class Choice(NamedTuple):
@@ -65,7 +82,7 @@ class Call(Protocol):
     def dtype(self) -> DType: ...
     @property
     def target(self) -> str: ...
-    def work(self, operands: Types) -> ProductWork | None: ...
+    def work(self, operands: Types) -> Work | None: ...
 
 
 class Program(NamedTuple):
@@ -157,14 +174,25 @@ def predict(op: Call, types: Types) -> Choice:
     return decide(op, types, platform)
 
 
-def choose(work: ProductWork | None, platform: str | None) -> Choice:
-    """The faster of a kernel and XLA, where both can run. `work` is `None` if it is no product."""
+def choose(work: Work | None, platform: str | None) -> Choice:
+    """The faster of a kernel and XLA, where both can run. `work` is `None` if it is channelwise."""
     if platform == "cuda":
         return Choice(False, "the CUDA kernels have not been timed on a GPU")
+    if isinstance(work, UpdateWork):
+        return _cpu_update(work)
     if work is not None:
         return _cpu_product(work)
     # A lowering cannot see its neighbours, and among elementwise ones a kernel doubles the time.
     return Choice(False, "XLA fuses it with its neighbours")
+
+
+def _cpu_update(work: UpdateWork) -> Choice:
+    small = _SMALL_WIDE if work.dtype == "float32" else _SMALL
+    if work.entries < small or 2 * work.updated > work.entries:
+        return Choice(False, "too small to pay for a call")
+    if work.updated // work.width * _ROW_COST > work.entries or work.entries // work.width >= 2**31:
+        return Choice(False, "it writes too many short rows")
+    return Choice(True, "XLA would rewrite the whole array")
 
 
 def _cpu_product(work: ProductWork) -> Choice:
@@ -174,6 +202,13 @@ def _cpu_product(work: ProductWork) -> Choice:
         return Choice(True, "XLA would unpack the weights in memory")
     if work.groups * matrix < (_SMALL_WIDE if wide else _SMALL):
         return Choice(False, "too small to pay for a call")
+    is_narrow_stack = work.indexed and work.weights == "bfloat16"
+    if is_narrow_stack and work.rows > (_INTERLEAVED_ROWS if work.interleaved else _MANY_ROWS):
+        return Choice(True, "XLA would widen the whole stack to take a matrix from it")
+    if work.interleaved:
+        if work.rows <= _INTERLEAVED_ROWS:
+            return Choice(True, "XLA would copy the cache to put its heads first")
+        return Choice(False, "XLA is as fast with many rows")
     if work.weights in ("int8", "uint8") or (not wide and work.rows <= _MANY_ROWS):
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
@@ -191,6 +226,14 @@ def _cpu_product(work: ProductWork) -> Choice:
     if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
         return Choice(True, "a large result, written to huge pages")
     return Choice(False, "XLA is as fast with many rows")
+
+
+def pays_for_integers(rows: int) -> bool:
+    """Whether the int8 kernel should replace a program's own `dot_general` of int8 arrays.
+
+    XLA multiplies those with AMX where the CPU has it, which only one with our VNNI set can.
+    """
+    return rows <= _INTEGER_ROWS or ffi.instruction_set() != "avx512"
 
 
 def pays_alone(array_bytes: int) -> bool:

@@ -1,7 +1,7 @@
 """Matches a `dot_general`, with the `add` of a bias after it. Emits one `Contraction`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +14,14 @@ from jax_biasfc._rewrite import products, sources
 from jax_biasfc._rewrite.contraction import Contraction
 from jax_biasfc._rewrite.graph import Graph, variables
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
+from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import Value, is_static
 
 # Only decides which operand counts as the weights: up to here, the larger one bounds the time.
 _THIN = 32
 
 
-def _match(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
+def match(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
     chain = [eqn, *filter(None, [graph.only_user(eqn, "transpose")])]
     add = graph.only_user(chain[-1], "add")
     return [*chain, add] if add else [eqn]
@@ -28,26 +29,30 @@ def _match(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
 
 def letters_of(eqn: JaxprEqn) -> tuple[str, str, str]:
     """Spells a `dot_general` as an einsum."""
-    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch), _ = jax_compat.dot(eqn)
-    lhs = axes.fresh(avals_of(eqn)[0].ndim)
+    return spelled(jax_compat.dot(eqn), *(aval.ndim for aval in avals_of(eqn)[:2]))
+
+
+def spelled(dot: jax_compat.Dot, lhs_rank: int, rhs_rank: int) -> tuple[str, str, str]:
+    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch), _ = dot
+    lhs = axes.fresh(lhs_rank)
     shared = dict(zip((*rhs_sum, *rhs_batch), (*lhs_sum, *lhs_batch), strict=True))
-    own = iter(axes.fresh(avals_of(eqn)[1].ndim, taken=lhs))
-    rhs = "".join(
-        lhs[shared[i]] if i in shared else next(own) for i in range(avals_of(eqn)[1].ndim)
-    )
+    own = iter(axes.fresh(rhs_rank, taken=lhs))
+    rhs = "".join(lhs[shared[i]] if i in shared else next(own) for i in range(rhs_rank))
     batch = "".join(lhs[i] for i in lhs_batch)
     return lhs, rhs, batch + axes.without(lhs, rhs) + axes.without(rhs, lhs)
 
 
-def _obstacle(eqn: JaxprEqn, is_lazy: bool) -> str | None:
-    """Why no kernel may compute this `dot_general`, whatever its size."""
+def obstacle(
+    eqn: JaxprEqn, is_lazy: bool, dot: jax_compat.Dot, integers: bool = False
+) -> str | None:
+    """Why no kernel may compute this product, whatever its size."""
     *operands, result = avals_of(eqn)
-    if result.dtype not in dtypes.KERNEL_FLOATS:
+    if result.dtype not in dtypes.KERNEL_FLOATS and not (integers and result.dtype == dtypes.INT32):
         return f"its result is {result.dtype}"
     if result.weak_type:
         return "its result is weakly typed"
     # Packed weights have the values of float32 under any algorithm, and serve any number of rows.
-    if jax_compat.dot(eqn).names_algorithm and not is_lazy:
+    if dot.names_algorithm and not is_lazy:
         return "its precision names an algorithm"
     if not is_static(*operands) and not is_lazy:
         return "its shapes are symbolic"
@@ -76,7 +81,7 @@ def _weights_come_first(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
     return rhs_free <= _THIN or only_lhs_is_stacked or lhs_is_narrower
 
 
-def _shared_entries(graph: Graph, eqn: JaxprEqn, x: Any, w: Any) -> int:
+def shared_entries(graph: Graph, eqn: JaxprEqn, x: Any, w: Any) -> int:
     """How many entries of the array behind `w` the other products with `x` take."""
     total, root = 0, graph.root(w)
     for user in graph.users[x] if variables([x]) else ():
@@ -113,13 +118,40 @@ def _bias(
     ), b
 
 
+def readings(
+    site: Site, is_ordered: bool = False, integers: bool = False
+) -> Iterator[tuple[Contraction, Any, Value]]:
+    """For a pattern that looks back from the weights: the product, the atom of `x`, and `w`.
+
+    Each operand is the weights in turn, or with `is_ordered`, only the one that `dense` would take.
+    """
+    eqn = site.eqns[0]
+    dot, out, (*letters, result) = jax_compat.dot(eqn), avals_of(eqn)[-1], letters_of(eqn)
+    operands = [site.value(atom) for atom in eqn.invars]
+    if obstacle(eqn, False, dot, integers) or out.sharding.mesh.explicit_axes:
+        return
+    precision, first = dot.precision, int(not _weights_come_first(eqn, *operands))
+    for w in (first, 1 - first)[: 1 if is_ordered else 2]:
+        if not operands[w].is_lazy:
+            product = Contraction(
+                x=letters[1 - w], w=letters[w], result=result, dtype=out.dtype, precision=precision
+            )
+            yield product, eqn.invars[1 - w], operands[w]
+
+
+def emitted(site: Site, y: Array, outcome: Outcome) -> Emitted:
+    """The result of the `dot_general` alone. The walker runs the rest of what `match` found."""
+    return Emitted({site.eqns[0].outvars[0]: Value(y)}, [outcome])
+
+
 def _emit(site: Site) -> Emitted:
     eqn = site.eqns[0]
     (x_letters, w_letters, result), (x_atom, w_atom) = letters_of(eqn), eqn.invars
     if _weights_come_first(eqn, site.value(x_atom), site.value(w_atom)):
         x_letters, w_letters, x_atom, w_atom = w_letters, x_letters, w_atom, x_atom
     w, out, dot = site.value(w_atom), avals_of(eqn)[-1], jax_compat.dot(eqn)
-    reason = _obstacle(eqn, w.is_lazy)
+    w.note_read()
+    reason = obstacle(eqn, w.is_lazy, dot)
     is_watched = w.is_lazy and isinstance(w.best.source, sources.Watched)
     if is_watched and site.value(x_atom).is_lazy and out.size > w.best.size:
         reason = "it makes weights of two factors"  # These are an adapter's, and stay in floats.
@@ -134,7 +166,7 @@ def _emit(site: Site) -> Emitted:
         dtype=out.dtype,
         precision=None if dot.names_algorithm else dot.precision,
         out_sharding=products.explicit_sharding(out),
-        shared=_shared_entries(site.graph, eqn, x_atom, w_atom) if w.best.is_sliced else 0,
+        shared=shared_entries(site.graph, eqn, x_atom, w_atom) if w.best.is_sliced else 0,
     )
     b = None
     if len(site.eqns) > 1 and products.takes_bias(product, w):
@@ -146,4 +178,4 @@ def _emit(site: Site) -> Emitted:
     return Emitted({} if y is None else {last.outvars[0]: Value(y)}, [outcome])
 
 
-PATTERN = Pattern(kinds=("dot_general",), match=_match, emit=_emit)
+PATTERN = Pattern(kinds=("dot_general",), match=match, emit=_emit)

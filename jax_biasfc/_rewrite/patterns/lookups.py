@@ -4,6 +4,7 @@ XLA would first unpack or widen the whole table, and in a loop it would keep tha
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -107,13 +108,19 @@ def _emit(site: Site) -> Emitted | None:
     # A slice of a lazy value is only another view, which a product may yet read.
     if table.is_lazy and (gather is None or not _takes_rows(gather, view)):
         return None
-    if gather and isinstance(view.source, sources.Watched):
-        view.source.watcher.lookup(view, [i for a in gather.indexed for i in view.axes[a]], False)
     sharding = products.explicit_sharding(result)
     lookup = _Lookup(gather, result.shape, result.dtype, sharding)
     indices = [jnp.asarray(site.array(atom)) for atom in eqn.invars[1:]]
     y = shortcut.bind(lookup, None, indices, view, table.array)
     (value,) = values.follow(eqn, [site.value(atom) for atom in eqn.invars], [y])
+    if gather and value.made and isinstance(view.source, sources.Watched):
+        cuts = [i for axis in gather.indexed for i in view.axes[axis]]
+        tell = functools.partial(view.source.watcher.lookup, view, cuts, False)
+        # Matrices may be experts. They count as looked up only if more than `experts` reads them.
+        if gather.takes_matrices(view.shape):
+            value = value.replace(made=dataclasses.replace(value.made, on_read=tell))
+        else:
+            tell()
     return Emitted({eqn.outvars[0]: value})
 
 

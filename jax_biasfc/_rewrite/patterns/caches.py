@@ -1,0 +1,101 @@
+"""The two steps of attention over a cache that would copy it. Its products go to `dense`.
+
+`UPDATES` matches a `dynamic_update_slice` or a `scatter`, and emits one that writes only the new
+rows. XLA rewrites all of a bf16 array to update it. It also updates a copy of any array, if the
+result is both kept and reshaped for a kernel.
+
+`REPEATS` matches a product with an array whose heads were repeated, as in grouped-query attention,
+and emits one in which the repeats are more rows of the other operand.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from jax_biasfc._base import axes, dtypes, jax_compat
+from jax_biasfc._primitive.row_update import RowUpdate
+from jax_biasfc._rewrite import history, products, values
+from jax_biasfc._rewrite.contraction import NAME
+from jax_biasfc._rewrite.graph import Graph
+from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
+from jax_biasfc._rewrite.patterns import dense
+from jax_biasfc._rewrite.values import Made, Value
+from jax_biasfc._runtime import policy
+
+_TYPES = (dtypes.FLOAT32, *dtypes.NARROW_FLOATS)
+
+
+def _is_narrow(value: Value) -> bool:
+    return not value.is_lazy and getattr(jax.typeof(value.array), "dtype", None) == jnp.bfloat16
+
+
+def _is_reshaped_for_product(graph: Graph, var: Var, changes: int) -> bool:
+    """Whether a product reads `var` in a shape that a kernel would need it reshaped to.
+
+    It does from two `changes` on: a reshape counts as two, and a pick from a stack as one.
+    """
+    for user in filter(None, graph.users[var]):
+        kinds = {jax_compat.kind(eqn) for eqn in (user, *jax_compat.equations_inside(user))}
+        if "dot_general" in kinds and (changes >= 2 or len(kinds) > 1):
+            return True
+        if (kind := jax_compat.kind(user)) in values.MOVING and user.invars[0] is var:
+            for result in user.outvars:
+                more = 2 * (kind == "reshape")
+                if kind in jax_compat.SLICES:
+                    more = sum(n > 1 for n in var.aval.shape) - sum(
+                        n > 1 for n in result.aval.shape
+                    )
+                if _is_reshaped_for_product(graph, result, changes + more):
+                    return True
+    return False
+
+
+def _update(site: Site) -> Emitted | None:
+    (eqn,) = site.eqns
+    out = (avals := jax_compat.avals_of(eqn))[-1]
+    if site.value(eqn.invars[0]).is_lazy or not all(map(values.is_viewable, avals)):
+        return None
+    if out.dtype not in _TYPES or out.weak_type or out.sharding.mesh.explicit_axes or out.ndim < 2:
+        return None
+    # Kernels get no axes of size 1.
+    is_reshaped = _is_reshaped_for_product(site.graph, eqn.outvars[0], 2 * (1 in out.shape))
+    if out.dtype != jnp.bfloat16 and not is_reshaped:
+        return None
+    update, operands = jax_compat.update(eqn, [jnp.asarray(site.array(a)) for a in eqn.invars])
+    op = RowUpdate.of(NAME, update, operands)
+    if not policy.predict(op, operands).native:
+        return None
+    return Emitted({eqn.outvars[0]: Value(op(**operands)[0], made=Made(eqn, ()))})
+
+
+def _repeat(site: Site) -> Emitted | None:
+    for product, x_atom, w in dense.readings(site):
+        past = history.past(w)
+        if not (past and past.is_exact and history.kind(past.root) == "broadcast_in_dim"):
+            continue
+        assert past.root.made is not None
+        eqn, (once,) = past.root.made.eqn, past.root.made.operands
+        found = history.axis_of_each_cut(past.view, eqn.outvars[0].aval.shape)
+        repeated = jax_compat.repeated_axes(eqn)
+        if found is None or repeated is None or once.is_lazy:
+            continue
+        cut = history.ByCuts.of(product, x_atom.aval.shape, found[0])
+        pairs = zip(cut.product.w, found[1], strict=True)
+        rows = "".join(letter for letter, axis in pairs if axis in repeated)
+        if axes.without(rows, axes.only(cut.product.x, cut.product.result)):
+            continue
+        product = dataclasses.replace(cut.product, w=axes.without(cut.product.w, rows))
+        once = history.reshaped(once, axes.shape_of(product.w, cut.sizes))
+        x = lax.reshape(site.array(x_atom), cut.x_shape)
+        y, outcome = products.on_floats(product, x, once, None)
+        if y is not None:
+            outcome = outcome._replace(absorbed=(*outcome.absorbed, "repeat"))
+            return dense.emitted(site, lax.reshape(y, cut.result_shape), outcome)
+    return None
+
+
+UPDATES = Pattern(kinds=("dynamic_update_slice", "scatter"), emit=_update, wants=_is_narrow)
+REPEATS = Pattern(kinds=("dot_general",), match=dense.match, emit=_repeat)
