@@ -135,12 +135,18 @@ def test_a_dynamic_slice_clamps_its_index():
     assert_same(layers, *args)
 
 
-def test_a_stack_that_is_updated_is_not_read_in_place():
+def test_a_carried_stack_is_read_in_place_only_after_its_update():
     def attend(x, cache):
-        cache = cache.at[1, 0].set(x[0])
-        return x @ cache[1], cache
+        def step(carry, i):
+            x, cache = carry
+            x = x @ cache[i]
+            cache = cache.at[i, 0].set(x[0])
+            return (x @ cache[i], cache), None
 
-    assert absorbed(attend, normal(2, 8), normal(3, 8, 8)) == [set()]
+        return lax.scan(step, (x, cache), jnp.arange(3))[0]
+
+    assert absorbed(attend, normal(2, 8), normal(3, 8, 8)) == [set(), {"slice"}]
+    assert_same(attend, normal(2, 8), normal(3, 8, 8))
 
 
 UNTOUCHED = {

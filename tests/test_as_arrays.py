@@ -172,7 +172,7 @@ def test_without_the_option_the_error_names_it(use):
 
 def test_explain_does_not_count_weights_that_are_copied_first():
     def model(w, x):
-        gathered = jnp.einsum("td,tdn->tn", x, w[x[:, 0].astype(int)])
+        gathered = jnp.einsum("td,tdn->tn", x, jnp.tanh(w[x[:, 0].astype(int)]))
         return x @ w[0], x @ (2 * w[1]), gathered
 
     rows = bfc.explain(model, *shapes(w=(4, 256, 256), x=(2, 256)).values())
