@@ -31,15 +31,15 @@ def _resident(field: str) -> int:
     return 1024 * int(system_field("/proc/self/status", rf"{field}:\s*(\d+)") or 0)
 
 
-def _peak_growth(call: Callable[[], jax.Array]) -> int:
-    """How far a call lifts the peak of resident memory, less its result and the code it loads."""
+def peak_growth(call: Callable[[], Any]) -> tuple[Any, int]:
+    """A call's result, and how far it lifts the peak of resident memory, less the code it loads."""
     if not PEAK_RESET.exists():
-        return 0
+        return call(), 0
     ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would serve the call unseen.
     PEAK_RESET.write_text("5")
     before = _resident("VmRSS") - _resident("RssFile")
-    result = call().block_until_ready()
-    return max(0, _resident("VmHWM") - _resident("RssFile") - before - result.nbytes)
+    result = jax.block_until_ready(call())
+    return result, _resident("VmHWM") - _resident("RssFile") - before
 
 
 def _temporaries(task: Task, layout: str, rows: int, backward: bool) -> tuple[int, int]:
@@ -54,7 +54,8 @@ def _temporaries(task: Task, layout: str, rows: int, backward: bool) -> tuple[in
     x, w = jax.block_until_ready((jnp.array(x), ours.weights(task, layout)))
     compiled = jax.jit(fun).lower(x, w).compile()
     analysis: Any = compiled.memory_analysis()
-    return analysis.temp_size_in_bytes, _peak_growth(partial(compiled, x, w))
+    result, grown = peak_growth(partial(compiled, x, w))
+    return analysis.temp_size_in_bytes, max(0, grown - result.nbytes)
 
 
 def _backward(fun: Callable[..., Any], task: Task, g: jax.Array, w: Any) -> jax.Array:

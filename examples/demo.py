@@ -1,13 +1,16 @@
-"""`make demo`: trains a small network on the native kernels, then times large layers."""
+"""`make demo`: quantizes a model in two lines, trains a small network, and times large layers."""
 
 import sys
 
+import demo_quantizing
 import demo_serving
 import demo_training
 
 REQUIRED_ACCURACY = 0.95
 
 if __name__ == "__main__":
+    print("Quantizing a model with bfc.quantize_params and bfc.accelerate.\n", flush=True)
+    demo_quantizing.run()
     print("Training a squeeze-and-excitation network on scikit-learn's 8 x 8 digits.", flush=True)
     accuracy = demo_training.train()
     print(f"Accuracy on held-out digits: {accuracy:.1%}\n")
