@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV_PYTHON := .venv/bin/python
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cpp -type f -not -path 'cpp/tests/*')
 
-.PHONY: demo test test-slow bench gpu-check clean
+.PHONY: demo test test-slow bench any-model gpu-check clean
 
 demo: .venv/installed-demo
 	$(VENV_PYTHON) examples/demo.py
@@ -18,12 +18,23 @@ test-slow: .venv/installed-test
 bench: .venv/installed-bench
 	$(VENV_PYTHON) -m benchmarks --write
 
+# Quantizes models that others wrote. Their libraries take several GB, in an environment apart.
+any-model: .venv-models/installed
+	.venv-models/bin/python -m benchmarks.any_model $(ARGS)
+
+.venv-models/installed: benchmarks/any_model/requirements.txt $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv-models
+	.venv-models/bin/python -m pip install --quiet --upgrade pip
+	.venv-models/bin/python -m pip install --quiet --requirement $< --editable . \
+		-C build-dir=build/models
+	touch $@
+
 # Needs no network and no .venv: $(PYTHON) must have JAX for CUDA, nanobind and the test extra.
 gpu-check:
 	PYTHON=$(PYTHON) .ci/gpu $(ARGS)
 
 clean:
-	rm -rf .venv build dist wheelhouse
+	rm -rf .venv .venv-models build dist wheelhouse
 
 .venv/created:
 	$(PYTHON) -m venv .venv
