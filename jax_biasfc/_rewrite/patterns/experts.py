@@ -6,7 +6,7 @@ stack. Both emit one indexed product, whose kernel reads each chosen matrix once
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -74,8 +74,11 @@ class _Picks:
             return y * jnp.where(is_missing, jnp.nan, 1).astype(y.dtype)
         return lax.select(is_missing, jnp.zeros_like(y), y)
 
-    def show(self, x: Array, picks: Array, table: View) -> None:
-        """Tells the table's watcher of the rows that each matrix gets, padded with zeros."""
+    def show(self, x: Array, picks: Array, table: View) -> Callable[[Array], Array] | None:
+        """Tells the table's watcher of the rows that each matrix gets, padded with zeros.
+
+        It returns what the watcher does to the result.
+        """
         count, step = math.prod(table.shape[axis] for axis in self.stack), _SHOWN_TOGETHER
         sizes = dict(zip(self.x + self.letters, x.shape + picks.shape, strict=True))
         x = axes.merge(x, self.x, [self.letters, *self.product.x], sizes)
@@ -87,7 +90,7 @@ class _Picks:
             self.product, x=row + self.product.x, result=row + self.product.result
         )
 
-        def show(i: Array) -> None:
+        def show(i: Array) -> Any:
             last = jnp.cumsum(steps)
             pick = jnp.minimum((last <= i).sum(), last.argmax()).astype(dtypes.INT32)
             rows = ends[pick] - counts[pick] + (i - last[pick] + steps[pick]) * step
@@ -97,9 +100,12 @@ class _Picks:
             view = self.matrix(table, pick)
             assert view is not None
             shown = product.inputs_by_cut(lax.select(is_own, taken, jnp.zeros_like(taken)), view)
-            table.source.watcher.product(view, product.roles(view), shown)
+            return table.source.watcher.product(view, product.roles(view), shown)
 
-        lax.map(show, jnp.arange(picks.size // step + min(count, picks.size), dtype=counts.dtype))
+        turns = jnp.arange(picks.size // step + min(count, picks.size), dtype=counts.dtype)
+        change: Callable[[Array], Array] | None = show(turns[0])
+        lax.map(lambda i: show(i) and None, turns[1:])
+        return change
 
 
 def _outcome(each: _Picks, x: Any, picks: Any, table: Value) -> Outcome | None:
@@ -141,12 +147,12 @@ def _multiplied(
     is_watched = isinstance(table.best.source, sources.Watched)
     if outcome is None or not (outcome.native or is_watched):
         return None
-    if is_watched:
-        each.show(x, picks, table.best)
+    change = each.show(x, picks, table.best) if is_watched else None
     fun = history.Either(plain, _OnStored(each))
     direct = None if table.is_lazy else direct
     stored = (picks, table.best)
-    return shortcut.bind(fun, x, others, stored, direct, is_affine=True, outcome=outcome), outcome
+    y = shortcut.bind(fun, x, others, stored, direct, is_affine=True, outcome=outcome)
+    return y if change is None else change(y), outcome
 
 
 @dataclasses.dataclass(frozen=True)
