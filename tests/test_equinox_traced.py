@@ -83,3 +83,12 @@ def test_it_comes_back_from_a_pickle_and_a_file(small, tmp_path):
     for copy in loaded, pickle.loads(pickle.dumps(small)):
         assert type(copy) is type(small) and type(copy.cell) is type(small.cell)
         np.testing.assert_array_equal(copy(TOKENS[0]), expected)
+
+
+def test_a_vmapped_embedding_is_a_lookup():
+    """`vmap` turns `weight[token]` into a gather that has an index for both axes."""
+    model = eqx.nn.Embedding(weight=normal(48, 32))
+    small = bfc.equinox.quantize(model, example=(TOKENS,), method=lambda m, ids: jax.vmap(m)(ids))
+    fun = bfc.accelerate(lambda table, ids: jax.vmap(lambda i: table[i])(ids), as_arrays=True)
+    assert not bfc.explain(fun, small.weight, TOKENS)
+    assert_close(fun(small.weight, TOKENS), small.weight.dequantize()[TOKENS])

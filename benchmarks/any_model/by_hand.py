@@ -17,10 +17,12 @@ def weights(shape: Shape) -> dict[str, Any]:
         return bfc.quantize(random((n, k)), bits=bits, transpose_w=True, scale_dtype=jnp.float16)
 
     width, keys = shape.width, shape.kv_heads * shape.head
+    qkv = [[width + 2 * keys], [width, 2 * keys], [width, keys, keys]][shape.products[0] - 1]
+    up = [[2 * shape.hidden], [shape.hidden] * 2][shape.products[1] - 1]
     block = {
-        "qkv": matrix(width + 2 * keys, width),
+        "qkv": [matrix(n, width) for n in qkv],
         "out": matrix(width, width),
-        "up": matrix(shape.hidden * (1 + shape.is_gated), width),
+        "up": [matrix(n, width) for n in (up if shape.is_gated else [shape.hidden])],
         "down": matrix(width, shape.hidden),
         "norms": random((2, width)),
     }
@@ -41,11 +43,14 @@ def decoder(shape: Shape) -> Callable[..., Any]:
     def norm(x: Array) -> Array:
         return x * lax.rsqrt(jnp.mean(x * x) + 1e-6)
 
+    def joined(x: Array, matrices: list[Any]) -> Array:
+        return jnp.concatenate([bfc.fc(x, w) for w in matrices], 1)
+
     def step(params: dict[str, Any], token: Array, state: Any) -> tuple[Array, Any]:
         (position, past), updated = state, []
         x = params["table"].take(token[0])
         for block, pair in zip(params["blocks"], past, strict=True):
-            heads = bfc.fc(norm(x) * block["norms"][0], block["qkv"]).reshape(-1, 1, shape.head)
+            heads = joined(norm(x) * block["norms"][0], block["qkv"]).reshape(-1, 1, shape.head)
             q, *new = jnp.split(heads, [shape.heads, shape.heads + shape.kv_heads])
             keys, values = (
                 lax.dynamic_update_slice_in_dim(old, row, position, 1)
@@ -55,7 +60,7 @@ def decoder(shape: Shape) -> Callable[..., Any]:
             scores = jnp.where(jnp.arange(shape.context) <= position, scores, -jnp.inf)
             mixed = jax.nn.softmax(scores * shape.head**-0.5) @ values
             x += bfc.fc(mixed.reshape(1, -1), block["out"])
-            up = bfc.fc(norm(x) * block["norms"][1], block["up"])
+            up = joined(norm(x) * block["norms"][1], block["up"])
             inner = jax.nn.gelu(up[:, : shape.hidden])
             x += bfc.fc(inner * up[:, shape.hidden :] if shape.is_gated else inner, block["down"])
             updated.append((keys, values))

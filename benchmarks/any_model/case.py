@@ -27,6 +27,8 @@ class Shape:
     context: int = CONTEXT
     is_gated: bool = False
     is_tied: bool = True
+    # How many products give the queries, keys and values, and how many the gate and its input.
+    products: tuple[int, int] = (3, 2)
 
     @property
     def head(self) -> int:

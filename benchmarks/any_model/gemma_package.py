@@ -10,7 +10,7 @@ from .case import CONTEXT, TOKEN, Case, Shape, filled, of_function
 
 
 def case() -> Case:
-    shape, settings = Shape(kv_heads=4, is_gated=True), gm.nn.config
+    shape, settings = Shape(kv_heads=4, is_gated=True, products=(2, 1)), gm.nn.config
     kinds = gm.nn.AttentionType
     config = settings.TransformerConfig(
         num_embed=shape.vocabulary,

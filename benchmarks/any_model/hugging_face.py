@@ -28,4 +28,6 @@ def case() -> Case:
         ]
         return {"transformer": {"h": {str(i): layer for i, layer in enumerate(layers)}}}
 
-    return of_function(Shape(layers=12, hidden=3072, vocabulary=50257), params, cache, step)
+    return of_function(
+        Shape(layers=12, hidden=3072, vocabulary=50257, products=(1, 1)), params, cache, step
+    )

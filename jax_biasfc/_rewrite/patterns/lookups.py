@@ -87,15 +87,21 @@ class _Lookup:
         return jnp.moveaxis(y, range(ids.ndim, y.ndim), places)
 
 
+def _chosen_axes(gather: Gather, view: View) -> list[int]:
+    """`vmap` of `table[i]` has an index for every axis, also for those that it takes whole."""
+    shape = view.shape
+    return [axis for axis in gather.indexed if not 1 < shape[axis] == gather.sizes[axis]]
+
+
 def _takes_rows(gather: Gather, view: View) -> bool:
     """Whether it takes all of each row that it touches, so that packed rows serve it."""
     if isinstance(view.source, sources.Watched):
         return all(
             gather.sizes[a] == n for a, n in enumerate(view.shape) if a not in gather.indexed
         )
-    along_k = packed.axes_along_k(view)
+    along_k, chosen = packed.axes_along_k(view), _chosen_axes(gather, view)
     return along_k is not None and all(
-        axis not in gather.indexed and gather.sizes[axis] == view.shape[axis] for axis in along_k
+        axis not in chosen and gather.sizes[axis] == view.shape[axis] for axis in along_k
     )
 
 
@@ -114,7 +120,7 @@ def _emit(site: Site) -> Emitted | None:
     y = shortcut.bind(lookup, None, indices, view, table.array)
     (value,) = values.follow(eqn, [site.value(atom) for atom in eqn.invars], [y])
     if gather and value.made and isinstance(view.source, sources.Watched):
-        cuts = [i for axis in gather.indexed for i in view.axes[axis]]
+        cuts = [i for axis in _chosen_axes(gather, view) for i in view.axes[axis]]
         tell = functools.partial(view.source.watcher.lookup, view, cuts, False)
         # Matrices may be experts. They count as looked up only if more than `experts` reads them.
         if gather.takes_matrices(view.shape):
