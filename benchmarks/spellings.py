@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 import jax_biasfc as bfc
-from benchmarks import machine, timing
+from benchmarks import machine, pages, timing
 
 Call = Callable[[], Any]
 Table = Iterator[list[Any]]  # the heading, and then the rows
@@ -192,12 +192,14 @@ def fine_tuning(args: argparse.Namespace) -> Table:
         gradients = jax.grad(loss, 1)(frozen, adapters, tokens)
         return jax.tree.map(lambda a, g: a - 1e-2 * g, adapters, gradients)
 
-    small = bfc.quantize_params(loss, frozen, adapters, np.zeros((1, 9), np.int32), bits=4)
+    example = np.zeros((1, 9), np.int32)
+    small = functools.partial(bfc.quantize_params, loss, frozen, adapters, example, bits=4)
     ways = {
         "bf16, plain JAX": (loss, frozen),
         "bf16, plain JAX, with bf16 inputs": (functools.partial(loss, narrow=True), frozen),
         "bf16": (fast(loss), frozen),
-        "4 bits": (fast(loss), small),
+        "4 bits": (fast(loss), small()),
+        "4 bits, `quantize_activations`": (fast(loss), small(quantize_activations=True)),
     }
     for count in args.tokens:
         tokens = jnp.asarray(np.random.default_rng(0).integers(0, 1000, (1, count + 1), np.int32))
@@ -212,21 +214,28 @@ def fine_tuning(args: argparse.Namespace) -> Table:
 SUITES = {suite.__name__: suite for suite in (experts, attention, foreign, fine_tuning)}
 
 
+def cell(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if value >= 100 else f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
     parser.add_argument("--rounds", type=int, default=12, help="slow cases take a quarter as many")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, nargs="+", default=[32, 256], help="to fine-tune on")
+    parser.add_argument("--write", action="store_true", help=pages.WRITE_HELP)
     args = parser.parse_args()
     print(*machine.describe().values(), sep="; ")
     for name in args.suites:
-        print(f"\n{SUITES[name].__doc__}\n")
-        for i, row in enumerate(SUITES[name](args)):
-            cells = [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row]
-            print("|", " | ".join(cells), "|", flush=True)
-            if i == 0:
-                print("|---" * len(row) + "|")
+        heading, *rows = SUITES[name](args)
+        text = pages.table([dict(zip(heading, map(cell, row), strict=True)) for row in rows])
+        print(f"\n{SUITES[name].__doc__}\n\n{text}", flush=True)
+        if args.write:
+            command = f"benchmarks.spellings --suites {name} --rounds {args.rounds} --write"
+            pages.publish(name, text, command)
 
 
 if __name__ == "__main__":

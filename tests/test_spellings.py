@@ -1,6 +1,7 @@
 """Experts, caches and other libraries' quantized weights, rewritten under the real policy."""
 
 import functools
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -289,7 +290,7 @@ def test_codes_under_transformations():
 
     check(fun, p["scale"], x, kernels=["scaled"], under=mapped)
     exported = jax.export.export(jax.jit(bfc.accelerate(fun)))(p["scale"], x[0])
-    assert "jax_biasfc" not in exported.mlir_module().replace("jax_biasfc/", "").split("#loc")[0]
+    assert "custom_call @jax_biasfc" not in exported.mlir_module()
     assert_close(exported.call(p["scale"], x[0]), fun(p["scale"], x[0]))
 
 
@@ -339,6 +340,27 @@ def test_keras_weights(mode, monkeypatch):
 
     check(fun, state, x, kernels=["int8" if mode == "int8" else "scaled"])
     assert temporaries(fun, state, x) < 512 * 512 / 2 / 4
+
+
+def stored_program(cache, q, p):
+    cache = cache.at[:, 3].set(1)
+    return jnp.einsum("bhgd,bthd->bhgt", q, cache), CODED["int4"](p, q.reshape(-1, 128))
+
+
+def stored_arguments():
+    p = {
+        name: array for name, array in coded_weights().items() if name in ("int4", "scale", "zero")
+    }
+    return normal(1, 128, 2, 64, dtype=BF16), normal(1, 2, 2, 64), p
+
+
+def test_a_stored_program_still_runs():
+    # Written once, by the release that introduced these targets. It is never regenerated.
+    path = pathlib.Path(__file__).parent / "fixtures" / "native_spellings.jaxexport"
+    stored, args = jax.export.deserialize(path.read_bytes()), stored_arguments()
+    ours = compiled(stored.call, *args)
+    assert kernels_in(ours) == ["interleaved", "scaled", "set_rows"]
+    assert_close(ours(*args), compiled(stored_program, *args)(*args))
 
 
 # Fine-tuning.

@@ -212,6 +212,9 @@ def _origin(eqn: JaxprEqn, operands: Sequence[Value], result: Array) -> Literal[
     aval = jax.typeof(result)
     if not any(value.origin for value in operands) or not _is_matrix(aval):
         return None
+    # An argument that activations are appended to is a cache.
+    if jax_compat.kind(eqn) == "concatenate" and not all(value.origin for value in operands):
+        return None
     for inner in (eqn, *jax_compat.equations_inside(eqn)):
         name = jax_compat.kind(inner)
         if name == "gather" and avals_of(inner)[0].ndim > 2:  # It takes matrices from a stack.
