@@ -42,8 +42,12 @@ def check(paths: list[Path]) -> None:
     """Fails before a long run, and not in the middle of it."""
     if missing := [str(path) for path in paths if not path.is_file()]:
         raise SystemExit(f"--gguf: there is no file {', '.join(missing)}")
-    if not shutil.which("llama-bench"):
-        raise SystemExit("--gguf needs llama.cpp's llama-bench on the PATH")
+    if not all(map(shutil.which, ("llama-bench", "llama-completion"))):
+        raise SystemExit("--gguf needs llama.cpp's llama-bench and llama-completion on the PATH")
+    if not _instructions(paths[0]):
+        raise SystemExit(
+            "This llama.cpp uses no AVX or NEON, so it is no fair peer. Build it for this CPU."
+        )
 
 
 def _output(*command: Any) -> subprocess.CompletedProcess[str]:
@@ -61,13 +65,11 @@ def _theirs(path: Path, case: Case, flash_attention: bool) -> dict[str, Any]:
     return dict(json.loads(_output("llama-bench", "-m", path, *options).stdout)[0])
 
 
-def _features(path: Path) -> str:
-    """The instructions that llama.cpp was built for, which llama-bench does not report."""
-    if not shutil.which("llama-completion"):
-        return "unknown instructions"
+@functools.cache
+def _instructions(path: Path) -> list[str]:
+    """The instruction sets that llama.cpp was built for, which llama-bench does not report."""
     log = _output("llama-completion", "-m", path, "-p", "a", "-n", 1, "-c", 256, "-no-cnv").stderr
-    found = re.findall(r"((?:AVX|AMX|NEON|SVE|DOTPROD|MATMUL)\w*) = 1", log)
-    return ", ".join(dict.fromkeys(found)) or "unknown instructions"
+    return list(dict.fromkeys(re.findall(r"((?:AVX|AMX|NEON|SVE|DOTPROD|MATMUL)\w*) = 1", log)))
 
 
 def _ours(config: llama.Config, params: llama.Params, case: Case) -> Callable[[], float]:
@@ -118,7 +120,7 @@ def measure(path: Path) -> dict[str, Any]:
         "type": gguf.LlamaFileType(keys["general.file_type"]).name.partition("_")[2],
         "rates": rates,
         "floor": median(readings) / sum(leaf.nbytes for leaf in jax.tree.leaves(read)),
-        "build": f"build {best['build_number']}, for {_features(path)}",
+        "instructions": _instructions(path),
     }
 
 
@@ -135,5 +137,5 @@ def text(files: list[dict[str, Any]]) -> str:
     )
     return (
         f"{pages.table(rows)}\nA cell is our speed over llama.cpp's, and in brackets the tokens a "
-        f"second of each. llama.cpp is {files[0]['build']}."
+        f"second of each. llama.cpp was built for {', '.join(files[0]['instructions'])}."
     )
