@@ -193,13 +193,12 @@ def fine_tuning(args: argparse.Namespace) -> Table:
         return jax.tree.map(lambda a, g: a - 1e-2 * g, adapters, gradients)
 
     example = np.zeros((1, 9), np.int32)
-    small = functools.partial(bfc.quantize_params, loss, frozen, adapters, example, bits=4)
+    small = bfc.quantize_params(loss, frozen, adapters, example, bits=4)
     ways = {
         "bf16, plain JAX": (loss, frozen),
         "bf16, plain JAX, with bf16 inputs": (functools.partial(loss, narrow=True), frozen),
         "bf16": (fast(loss), frozen),
-        "4 bits": (fast(loss), small()),
-        "4 bits, `quantize_activations`": (fast(loss), small(quantize_activations=True)),
+        "4 bits": (fast(loss), small),
     }
     for count in args.tokens:
         tokens = jnp.asarray(np.random.default_rng(0).integers(0, 1000, (1, count + 1), np.int32))
