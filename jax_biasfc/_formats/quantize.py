@@ -171,28 +171,33 @@ class _Tiling:
         )
 
     def _ranges(self, w: Array) -> Array:
-        """`[N, 3]`: each output's largest weight, negated smallest, and largest finite size."""
+        """For each output: its largest finite size, then its largest weight and negated smallest.
+
+        A maximum is slow in XLA, so the last two are found only if one group needs them.
+        """
+        is_one_group = parts.group_count(self.layout.k, self.layout.group_size) == 1
 
         def visit(ranges: Array, row: Any, k: Any) -> Array:
             tile = self._read(w, row, k)
             is_finite = jnp.isfinite(tile)
-            sides = [jnp.where(is_finite, side, jnp.inf) for side in (tile, -tile)]
-            sides.append(jnp.where(is_finite, jnp.abs(tile), 0))
+            sides = [jnp.where(is_finite, jnp.abs(tile), 0)]
+            if is_one_group:
+                sides += [jnp.where(is_finite, side, jnp.inf) for side in (tile, -tile)]
             found = jnp.stack([side.max(1, initial=-jnp.inf) for side in sides], axis=1)
             if self.is_whole:
                 return found
             known = lax.dynamic_slice_in_dim(ranges, row, self.rows)
             return lax.dynamic_update_slice_in_dim(ranges, jnp.maximum(known, found), row, 0)
 
-        shape = (round_up(self.layout.n, max(self.rows, 1)), 3)
+        shape = (round_up(self.layout.n, max(self.rows, 1)), 3 if is_one_group else 1)
         return self._fold(visit, _varying_like(w, jnp.full(shape, -jnp.inf, FLOAT32)))
 
     def _round_tile(self, tile: Array, first_k: Any, ranges: Array, zero_point: bool) -> Parts:
         form, (n, k) = self.layout.format, tile.shape
-        exponent = rounding.exponent_for(ranges[:, 2:].clip(0)) if form.exponent else None
+        exponent = rounding.exponent_for(ranges[:, :1].clip(0)) if form.exponent else None
         count = parts.group_count(self.layout.k, form.group_size)
         if count == 1:
-            groups, high, low = tile[:, None], ranges[:, :1], -ranges[:, 1:2]
+            groups, high, low = tile[:, None], ranges[:, 1:2], -ranges[:, 2:]
             if k == 0:
                 high = low = jnp.zeros_like(high)
         else:
@@ -246,7 +251,7 @@ class _Tiling:
         packed = self._fold(visit, _varying_like(w, blank._replace(exponent=None, tag=None)))
         packed = packed._replace(exponent=blank.exponent, tag=blank.tag)
         if form.exponent:
-            exponent = rounding.exponent_for(ranges[: layout.n, 2:])
+            exponent = rounding.exponent_for(ranges[: layout.n, :1])
             exponent = parts.to_panels(jnp.repeat(exponent, types.exponent.shape[1], axis=1))
             packed = packed._replace(exponent=exponent)
         return jax.tree.map(lambda a, part: lax.bitcast_convert_type(a, part.dtype), packed, types)
