@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jax_biasfc as bfc
-from jax_biasfc._quantizer import calibration, sensitivity
+from jax_biasfc._quantizer import calibration, sensitivity, uses
 
 K = 96
 MIXING = np.random.default_rng(0).standard_normal((K, K)) * 0.85 ** np.arange(K)[:, None]
@@ -155,6 +155,17 @@ def test_stacks_shared_weights_and_experts(monkeypatch):
     assert re.search(r"layers +\[96, 3, 40\] +int4_g32_float16 .*%.*%", str(report))
 
 
+def test_gathered_experts_are_fitted_to_their_own_rows():
+    def model(experts, x):
+        return jnp.einsum("mk,mkn->mn", x, experts[jnp.arange(len(x)) % 2])
+
+    experts, x = normal(1, 3, K, 48), inputs(2)
+    plain = bfc.quantize_params(model, experts, x, bits=4).dequantize()
+    fitted = bfc.quantize_params(model, experts, bits=4, calibration=[(inputs(3, 1024),)])
+    for w, before, after in zip(experts[:2], plain, fitted.dequantize(), strict=False):
+        assert error(x, w, before) > 2 * error(x, w, after)
+
+
 def two_paths(p, x):
     return lax.while_loop(
         lambda y: y[0, 0] == 0, lambda y: x @ p["loud"] + x @ p["quiet"] / 30, 0 * x
@@ -242,3 +253,31 @@ def test_sharded_weights_stay_sharded():
     alone = bfc.quantize_params(dense, np.asarray(w), bits=4, calibration=[(inputs(2),)])
     jax.tree.map(np.testing.assert_array_equal, q, alone)
     assert all(len(leaf.devices()) == 2 for leaf in jax.tree.leaves(q))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_calibration_widens_no_weights_and_hoards_no_inputs(is_stacked):
+    def model(layers, x):
+        def layer(x, w):
+            return jnp.tanh(x @ w.astype(x.dtype)), None
+
+        if is_stacked:
+            return lax.scan(layer, x, layers)[0]
+        for w in layers:
+            x, _ = layer(x, w)
+        return x
+
+    def send(_, x, numbers):
+        jax.debug.callback(lambda *_: None, x, numbers, ordered=True)
+
+    stack, x = jnp.zeros((12, 512, 512), jnp.bfloat16), jnp.zeros((512, 512))
+    layers = stack if is_stacked else list(stack)
+    found = uses.find_uses("test", model, layers, (x,))
+    pairs = zip(
+        jax.tree.leaves(layers), sorted(found, key=lambda u: int(u.paths[0] or 0)), strict=True
+    )
+    watchers = {id(w): uses._Reporter(u, send) for w, u in pairs}
+    run, arrays = uses.watching("test", model, layers, (x,), watchers)
+    program = jax.jit(lambda arrays: run(arrays)[1]).lower(arrays).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 5 * x.nbytes

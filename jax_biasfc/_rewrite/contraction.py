@@ -18,6 +18,7 @@ from jax_biasfc._primitive.interleaved_product import InterleavedProduct, interl
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import packed, sources
 from jax_biasfc._rewrite.views import Cut, View
+from jax_biasfc._runtime import ffi, policy
 
 # The name of the ops that stand for a `dot_general`.
 NAME = "accelerate"
@@ -60,6 +61,16 @@ class _Letters(NamedTuple):
     sizes: dict[str, int]
 
 
+def _needs_kernel(x: Array, w: Array) -> bool:
+    """Whether weights that are being calibrated must be read as they are, whatever the rows.
+
+    XLA widens all the narrow weights of a program before its first product. A model that needs
+    quantizing has no room for that.
+    """
+    is_on_cpu = policy.default_platform() == "cpu" and ffi.has_kernels("cpu")
+    return is_on_cpu and w.dtype in dtypes.NARROW_FLOATS and mesh_types.mesh_of(x, w).empty
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Contraction:
     """`einsum(f"{x},{w}->{result}") + b`. The bias has the result's axes that `x` lacks."""
@@ -73,6 +84,7 @@ class Contraction:
     # How many entries of the same source other products multiply with the same `x`. If each reads
     # all of them, XLA makes one call of these, and fused weights cost one product again.
     shared: int = 0
+    implementation: str | None = None  # of a product on floats
 
     def __str__(self) -> str:
         return f"{self.x},{self.w}->{self.result}"
@@ -176,7 +188,7 @@ class Contraction:
             name=NAME,
             inputs=tuple(inputs.items()),
             outputs=((self.dtype, letters.result),),
-            implementation=None,
+            implementation=self.implementation,
             precision=self.precision,
             out_sharding=self.out_sharding,
         )
@@ -190,6 +202,8 @@ class Contraction:
             return mesh_types.untyped(unsharded, x, b, view, result_axes=lambda: names)
         if isinstance(view.source, sources.Watched):
             view = view.replace(source=view.source.array)
+            if _needs_kernel(x, view.source):
+                return dataclasses.replace(self, implementation="native")(x, b, view)
         if (reading := self.reading(view)) is None:
             reading = Reading(view.compacted(sources.window(view, dtypes.FLOAT32)), 0)
         view, lead = reading
