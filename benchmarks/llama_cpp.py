@@ -114,10 +114,11 @@ def measure(path: Path) -> dict[str, Any]:
         readings.append(machine.read_bandwidth())
     # Of a table that is not also the output layer, a token reads only one row.
     read = params | {"embedding": None} if "head" in params else params
-    keys = bfc.metadata(path)
+    kind = gguf.LlamaFileType(bfc.metadata(path)["general.file_type"]).name.partition("_")[2]
     return {
-        "model": keys.get("general.name", path.stem),
-        "type": gguf.LlamaFileType(keys["general.file_type"]).name.partition("_")[2],
+        # The name inside a file is often only that of the folder that it was converted from.
+        "model": path.stem.removesuffix(kind).rstrip("-._") or path.stem,
+        "type": kind,
         "rates": rates,
         "floor": median(readings) / sum(leaf.nbytes for leaf in jax.tree.leaves(read)),
         "instructions": _instructions(path),
