@@ -64,7 +64,7 @@ def test_thresholds_of_caches():
     by_rows = [rewritten_to_kernel(scores, (2, rows, 64), (512, 2, 64)) for rows in (32, 33)]
     assert by_rows == [True, False]
     for native, plain in [
-        (((128, 128), (1, 128)), ((127, 129), (1, 129))),
+        (((64, 64), (1, 64)), ((63, 65), (1, 65))),
         (((128, 128), (64, 128)), ((128, 128), (65, 128))),
         (((128, 128), (8, 64)), ((128, 128), (9, 64))),
     ]:

@@ -66,7 +66,6 @@ class RowUpdate(Op):
             entries=operands["array"].size,
             updated=operands["values"].size,
             width=math.prod(self._row_shape(operands)),
-            dtype=self.dtype.name,
         )
 
     def mapped(self, operands: Operands, dims: Mapping[str, int]) -> list[Array]:

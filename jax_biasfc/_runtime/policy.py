@@ -29,6 +29,7 @@ Types = Mapping[str, Any]  # the abstract values of an op's operands, by name
 
 # The thresholds of the CPU's rules. Those that count weights count elements, and not bytes.
 _SMALL, _SMALL_WIDE = 1 << 14, 1 << 16  # With fewer weights, XLA's inlined loop beats any call.
+_SMALL_CACHE = 1 << 12  # From here on, a call costs less than XLA's copy of a cache.
 _FEW_ROWS = 64  # Up to here, reading the weights bounds the time.
 _MANY_ROWS = 256  # Beyond this, a copy of the weights costs little beside the arithmetic.
 _INTERLEAVED_ROWS = 32  # Beyond this, XLA's faster arithmetic repays its copy of a cache.
@@ -60,7 +61,6 @@ class UpdateWork:
     entries: int
     updated: int
     width: int
-    dtype: str
 
 
 Work = ProductWork | UpdateWork
@@ -187,8 +187,7 @@ def choose(work: Work | None, platform: str | None) -> Choice:
 
 
 def _cpu_update(work: UpdateWork) -> Choice:
-    small = _SMALL_WIDE if work.dtype == "float32" else _SMALL
-    if work.entries < small or 2 * work.updated > work.entries:
+    if work.entries < _SMALL_CACHE or 2 * work.updated > work.entries:
         return Choice(False, "too small to pay for a call")
     if work.updated // work.width * _ROW_COST > work.entries or work.entries // work.width >= 2**31:
         return Choice(False, "it writes too many short rows")
@@ -200,7 +199,8 @@ def _cpu_product(work: ProductWork) -> Choice:
     wide = work.weights in ("float32", "float64")
     if work.weights == "quantized":
         return Choice(True, "XLA would unpack the weights in memory")
-    if work.groups * matrix < (_SMALL_WIDE if wide else _SMALL):
+    small = _SMALL_CACHE if work.interleaved else _SMALL_WIDE if wide else _SMALL
+    if work.groups * matrix < small:
         return Choice(False, "too small to pay for a call")
     is_narrow_stack = work.indexed and work.weights == "bfloat16"
     if is_narrow_stack and work.rows > (_INTERLEAVED_ROWS if work.interleaved else _MANY_ROWS):
