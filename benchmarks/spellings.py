@@ -6,6 +6,7 @@ Each is written as a model would write it, and timed under `accelerate` beside a
 import argparse
 import functools
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,13 +25,13 @@ fast = functools.partial(bfc.accelerate, as_arrays=True)
 
 
 def normal(*shape: int, dtype: Any = "float32") -> Array:
-    values = np.random.default_rng(0).standard_normal(min(np.prod(shape), 1 << 20), np.float32)
+    values = np.random.default_rng(0).standard_normal(min(math.prod(shape), 1 << 20), np.float32)
     return jax.device_put(np.resize((values * 0.05).astype(jnp.dtype(dtype)), shape))
 
 
 def prepared(fun: Any, *args: Any) -> tuple[Call, int]:
     """A call of `fun`, and its temporary bytes."""
-    program = jax.jit(fun).lower(*args).compile()
+    program: Any = jax.jit(fun).lower(*args).compile()
     return lambda: program(*args), program.memory_analysis().temp_size_in_bytes
 
 
@@ -88,7 +89,7 @@ def decoder(layout: str, rewrite: Any, cache_shape: Any, dtype: str, q: Array) -
 
     shape = [cache_shape[axis] for axis in "l" + layout]
     caches, at = [(normal(*shape, dtype=dtype), normal(*shape, dtype=dtype))], jnp.int32(5)
-    program = jax.jit(rewrite(step), donate_argnums=0).lower(caches[0], q, at).compile()
+    program: Any = jax.jit(rewrite(step), donate_argnums=0).lower(caches[0], q, at).compile()
 
     def call() -> Array:
         caches[0], result = program(caches[0], q, at)
@@ -167,7 +168,9 @@ def fine_tuning(args: argparse.Namespace) -> Table:
             return x @ w.T
 
         count = tokens.shape[1] - 1
-        angles = np.arange(count, dtype=np.float32)[:, None, None] * np.float32(config.frequencies)
+        angles = np.arange(count, dtype=np.float32)[:, None, None] * np.array(
+            config.frequencies, np.float32
+        )
 
         @jax.checkpoint
         def block(x: Array, layer: Any) -> tuple[Array, None]:
@@ -178,7 +181,7 @@ def fine_tuning(args: argparse.Namespace) -> Table:
 
             h = llama.norm(config, x, p["norm1"])
             q, k, v = (dense(h, name).reshape(1, count, -1, config.head_size) for name in "qkv")
-            q, k = (llama.rotate(config, a, np.cos(angles), np.sin(angles)) for a in (q, k))
+            q, k = (llama.rotate(config, a, jnp.cos(angles), jnp.sin(angles)) for a in (q, k))
             x += dense(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape), "o")
             h = llama.norm(config, x, p["norm2"])
             return x + dense(jax.nn.silu(dense(h, "gate")) * dense(h, "up"), "down"), None

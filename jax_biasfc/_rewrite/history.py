@@ -33,7 +33,7 @@ class Past(NamedTuple):
 
 
 def kind(value: Value) -> str | None:
-    return value.made and jax_compat.kind(value.made.eqn)
+    return jax_compat.kind(value.made.eqn) if value.made else None
 
 
 def past(
@@ -60,12 +60,12 @@ def past(
         if view is None:
             break
         if jax_compat.kind(eqn) == "convert_element_type":
-            converts.append((eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype))
+            converts.append((jax_compat.avals_of(eqn)[0].dtype, jax_compat.avals_of(eqn)[1].dtype))
         elif jax_compat.kind(eqn) in jax_compat.SLICES:
             view = values.slices(eqn, view, operands[1:])[position]
         else:
             view = values.rearranged(eqn, view)
-    return view and Past(value, view, converts)
+    return Past(value, view, converts) if view else None
 
 
 def of_int8(value: Value) -> Past | None:

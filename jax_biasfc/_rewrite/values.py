@@ -168,7 +168,7 @@ def follow(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -
     """The values of an equation that has been run, with their history and surviving views."""
     first = operands[0].made if operands and jax_compat.kind(eqn) in MOVING else None
     return [
-        value.replace(made=Made(eqn, operands, i, first and first.on_read))
+        value.replace(made=Made(eqn, operands, i, first.on_read if first else None))
         for i, value in enumerate(_followed(eqn, operands, results))
     ]
 

@@ -9,11 +9,11 @@ and emits one in which the repeats are more rows of the other operand.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Var
 
 from jax_biasfc._base import axes, dtypes, jax_compat
 from jax_biasfc._primitive.row_update import RowUpdate
@@ -32,7 +32,7 @@ def _is_narrow(value: Value) -> bool:
     return not value.is_lazy and getattr(jax.typeof(value.array), "dtype", None) == jnp.bfloat16
 
 
-def _is_reshaped_for_product(graph: Graph, var: Var, changes: int) -> bool:
+def _is_reshaped_for_product(graph: Graph, var: Any, changes: int) -> bool:
     """Whether a product reads `var` in a shape that a kernel would need it reshaped to.
 
     It does from two `changes` on: a reshape counts as two, and a pick from a stack as one.
@@ -42,12 +42,13 @@ def _is_reshaped_for_product(graph: Graph, var: Var, changes: int) -> bool:
         if "dot_general" in kinds and (changes >= 2 or len(kinds) > 1):
             return True
         if (kind := jax_compat.kind(user)) in values.MOVING and user.invars[0] is var:
-            for result in user.outvars:
+            for result, aval in zip(
+                user.outvars, jax_compat.avals_of(user)[len(user.invars) :], strict=True
+            ):
                 more = 2 * (kind == "reshape")
                 if kind in jax_compat.SLICES:
-                    more = sum(n > 1 for n in var.aval.shape) - sum(
-                        n > 1 for n in result.aval.shape
-                    )
+                    before = jax_compat.avals_of(user)[0].shape
+                    more = sum(n > 1 for n in before) - sum(n > 1 for n in aval.shape)
                 if _is_reshaped_for_product(graph, result, changes + more):
                     return True
     return False
@@ -78,7 +79,7 @@ def _repeat(site: Site) -> Emitted | None:
             continue
         assert past.root.made is not None
         eqn, (once,) = past.root.made.eqn, past.root.made.operands
-        found = history.axis_of_each_cut(past.view, eqn.outvars[0].aval.shape)
+        found = history.axis_of_each_cut(past.view, jax_compat.avals_of(eqn)[-1].shape)
         repeated = jax_compat.repeated_axes(eqn)
         if found is None or repeated is None or once.is_lazy:
             continue

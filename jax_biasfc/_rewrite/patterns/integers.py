@@ -16,8 +16,8 @@ _MOST_DEPTH = (1 << 17) - 1  # More products of -128 and -128 would overflow int
 
 
 def _emit(site: Site) -> Emitted | None:
-    out = jax_compat.avals_of(site.eqns[0])[-1]
-    if not all(jnp.issubdtype(a.aval.dtype, jnp.signedinteger) for a in site.eqns[0].invars):
+    *operands, out = jax_compat.avals_of(site.eqns[0])
+    if not all(jnp.issubdtype(aval.dtype, jnp.signedinteger) for aval in operands):
         return None
     if out.dtype not in (dtypes.INT32, *dtypes.KERNEL_FLOATS):
         return None

@@ -66,8 +66,8 @@ def _emit(site: Site) -> Emitted | None:
         past = history.past(w, until=dtypes.INT8)
         if past is None or not all(codes.keeps_values(*types) for types in past.converts):
             return None
-        coded, x = codes.recognized(past.root), site.value(x_atom)
-        if coded is None or x.is_lazy:
+        coded, given = codes.recognized(past.root), site.value(x_atom)
+        if coded is None or given.is_lazy:
             return None
         is_plain = not (coded.scale or coded.zero_point)
         if is_plain and coded.bits == 8 and not coded.unsigned:  # Dense kernels read those.
@@ -83,7 +83,7 @@ def _emit(site: Site) -> Emitted | None:
         transposed = cut.roles[-1] == "k"
         depth, columns = (inner, outer) if transposed else (outer, inner)
         if out.dtype == dtypes.INT32:
-            is_exact = is_plain and coded.bits == 4 and history.of_int8(x) is not None
+            is_exact = is_plain and coded.bits == 4 and history.of_int8(given) is not None
             if (
                 not is_exact
                 or axes.count(axes.only(spelled.w, spelled.x), sizes) > _MOST_EXACT_DEPTH
@@ -102,7 +102,7 @@ def _emit(site: Site) -> Emitted | None:
         view, rows = coded.codes, axes.without(spelled.x, spelled.w)
         first = view.positions(len(view.cuts) - len(view.order)) * count
         stored = tables | {"codes": view.source, "index": first + jnp.arange(count, dtype="int32")}
-        x = jnp.asarray(x.array)
+        x = jnp.asarray(site.array(x_atom))
         x = x if x.dtype in dtypes.KERNEL_FLOATS else x.astype(dtypes.FLOAT32)
         x = axes.merge(x.reshape(cut.x_shape), spelled.x, [groups, rows, depth], sizes)
         is_last = out.dtype in dtypes.NARROW_FLOATS and not axes.without(groups, spelled.result)
