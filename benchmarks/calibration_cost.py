@@ -59,7 +59,7 @@ def main() -> None:
 
     ctypes.CDLL(None).malloc_trim(0)  # Or memory that making the model freed would serve unseen.
     PEAK_RESET.write_text("5")
-    before, used = _resident("VmRSS"), time.process_time()
+    before, start, used = _resident("VmRSS"), time.perf_counter(), time.process_time()
     small = bfc.quantize_params(logits, params, calibration=batches, **options)
     beyond = (_resident("VmHWM") - before) / 1e6 - quality.megabytes(small)
     row = {
@@ -67,11 +67,12 @@ def main() -> None:
         "Million weights": sum(leaf.size for leaf in jax.tree.leaves(params)) // 10**6,
         "Tokens": args.batches * quality.WINDOW,
         "Format": "`{}={}`".format(*next(iter(options.items()))),
+        "Seconds": round(time.perf_counter() - start),
         "CPU seconds": round(time.process_time() - used),
         "Peak MB beyond the model and the result": round(beyond),
     }
     rows = quality.stored("cost", row, lambda row: list(row.values())[:4]) if args.write else [row]
-    pages.show(args, pages.table([{key: str(value) for key, value in r.items()} for r in rows]))
+    pages.show(args, pages.table([{key: str(r.get(key, "")) for key in row} for r in rows]))
 
 
 if __name__ == "__main__":
