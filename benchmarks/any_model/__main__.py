@@ -54,6 +54,7 @@ def decoding(step: Any, weights: Any, cache: Callable[[], Any]) -> Callable[[], 
 
 def check(name: str, seconds: float, explains: bool) -> bool:
     case: Case = importlib.import_module(f"{__package__}.{name}").case()
+    structure: Any
     floats, structure = jax.tree.flatten(jax.device_put(case.floats))
     sizes, references = [w.nbytes for w in floats], [weakref.ref(w) for w in floats]
     is_matrix, case.floats = [w.ndim > 1 for w in floats], None

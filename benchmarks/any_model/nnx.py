@@ -37,6 +37,11 @@ class Decoder(nnx.Module):
         return self.embed.attend(self.norm(self.blocks(self.embed(tokens))))
 
 
+def split(model: Any) -> Any:
+    """Its structure, its caches, and its weights."""
+    return nnx.split(model, nnx.Cache, ...)
+
+
 def stepper(graph: Any) -> Any:
     def step(weights: Any, token: Any, cache: Any) -> tuple[Any, Any]:
         model = nnx.merge(graph, weights, cache, copy=True)
@@ -46,7 +51,7 @@ def stepper(graph: Any) -> Any:
 
 
 def case() -> Case:
-    graph, empty, weights = nnx.split(nnx.eval_shape(lambda: Decoder(nnx.Rngs(0))), nnx.Cache, ...)
+    graph, empty, weights = split(nnx.eval_shape(lambda: Decoder(nnx.Rngs(0))))
 
     def cache() -> Any:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), empty)
@@ -54,7 +59,7 @@ def case() -> Case:
     def quantize(weights: Any) -> tuple[Any, Any]:
         model = nnx.merge(graph, weights, cache())
         small = bfc.nnx.quantize(model, example=(TOKEN,), bits=BITS)
-        small_graph, _, small_weights = nnx.split(small, nnx.Cache, ...)
+        small_graph, _, small_weights = split(small)
         return small_weights, stepper(small_graph)
 
     return Case(SHAPE, filled(weights), cache, stepper(graph), quantize)

@@ -38,8 +38,8 @@ def served(node: _Model) -> _Model:
     library = _Equinox()
     if is_weights(node) or not library.holds_packed(node):
         return node
-    copy = jax.tree.map(served, node, is_leaf=lambda child: child is not node)
+    copy: Any = jax.tree.map(served, node, is_leaf=lambda child: child is not node)
     # Calling a `Shared` computes nothing: it returns the modules with their ties filled in.
-    if not isinstance(copy, eqx.Module) or isinstance(copy, eqx.nn.Shared):
-        return copy
-    return copy_as(copy, served_class(library, type(copy)))
+    kind: Any = type(copy)
+    is_served = issubclass(kind, eqx.Module) and not issubclass(kind, eqx.nn.Shared)
+    return copy_as(copy, served_class(library, kind)) if is_served else copy

@@ -119,7 +119,8 @@ def _hold(variable: Any, value: Any) -> list[Any]:
         part = _Part(array, dtype=array.dtype.name, trainable=False, autocast=False, name=name)
         part.whole = variable
         parts.append(part)
-    variable.__class__ = _packed_class(type(variable))
+    kind: Any = type(variable)
+    variable.__class__ = _packed_class(kind)
     variable.parts, variable.structure, variable._value = parts, structure, None
     return parts
 
@@ -130,7 +131,7 @@ def assign(model: Any, values: list[tuple[Any, Any]]) -> None:
     for layer in model._flatten_layers():
         own = layer._trainable_variables, layer._non_trainable_variables
         for variables in own:
-            now = []
+            now: list[Any] = []
             for whole in wholes(variables):
                 now += listed.get(id(whole), whole.parts if is_packed(whole) else [whole])
             variables[:] = now

@@ -7,7 +7,7 @@ outermost call does so: inside it the weights are arrays, and the methods run as
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import jax
@@ -20,8 +20,8 @@ _STOCK_METHODS = ("__call__", "attend")
 _ORIGINAL = "_jax_biasfc_original"
 
 
-class Library(Protocol):
-    """What differs between NNX and Equinox. It is hashable, and pickles."""
+class Library(Hashable, Protocol):
+    """What differs between NNX and Equinox. Pickled modules refer to it."""
 
     def subclass(self, user: type, members: dict[str, Any]) -> type: ...
 
