@@ -38,7 +38,7 @@ WINDOW = 512  # tokens; as in llama-perplexity, only the second half of each is 
 WINDOWS = {"calibration": 8, "manual": 4, "licence": 3}
 JUDGED = slice(WINDOW // 2, -1)
 # A budget is given in megabytes for the whole model, or in bits for each weight.
-OURS = {
+OURS: dict[str, list[dict[str, Any]]] = {
     SMOL: [{"bits": 4}, {"MB": 81}, {"MB": 89.9}, {"MB": 103.6}],
     GPT2: [{"bits": 4}, {"bits_per_weight": 5.3}],
 }
@@ -116,7 +116,7 @@ def ours(name: str, model: Model, tokens: dict[str, Any], only: str) -> Iterator
             options = {"bits_per_weight": round(budget_for(model.params, options["MB"]), 3)}
         for is_calibrated in (False, True):
             label = ", ".join(f"{key}={value}" for key, value in options.items())
-            row = {"tool": "jax_biasfc", "format": label, "calibrated": is_calibrated}
+            row: Row = {"tool": "jax_biasfc", "format": label, "calibrated": is_calibrated}
             if not re.search(only, title(row)):
                 continue
             exact = exact or predictions(model.params)
@@ -141,7 +141,7 @@ def theirs(tools: Path, floats: Path, tokens: dict[str, Any], only: str) -> Iter
     import gguf
 
     def run(tool: str, *arguments: Any) -> str:
-        command = [tools / f"llama-{tool}", *map(str, arguments)]
+        command = [str(tools / f"llama-{tool}"), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(f"llama-{tool} failed:\n{done.stderr[-2000:]}")
@@ -168,7 +168,7 @@ def theirs(tools: Path, floats: Path, tokens: dict[str, Any], only: str) -> Iter
             read("perplexity", floats, key, "--kl-divergence-base", folder / f"{key}.logits")
         for kind in THEIRS:
             for is_calibrated in (False, True):
-                row = {"tool": "llama.cpp", "format": kind, "calibrated": is_calibrated}
+                row: Row = {"tool": "llama.cpp", "format": kind, "calibrated": is_calibrated}
                 if not re.search(only, title(row)):
                     continue
                 file, importance = folder / "small.gguf", ["--imatrix", folder / "importance.gguf"]

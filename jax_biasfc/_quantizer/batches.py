@@ -58,6 +58,7 @@ def _kind(leaf: Any) -> str | None:
 
 
 def _check_batch(op: str, name: str, batch: tuple[Any, ...], example: tuple[Any, ...]) -> None:
+    structure: Any
     pairs, structure = jax.tree.flatten_with_path(batch)
     known, wanted = jax.tree.flatten(example)
     if structure != wanted:

@@ -157,9 +157,9 @@ def _compensated(w: Array, floats: Any, group: Array, feedback: Array, form: For
         within = lax.dynamic_slice_in_dim(shares, first, size, 1)
 
         def round_row(own: Array, row: Any) -> tuple[Array, Array]:
-            j, before, target, share, scaling = row
+            j, before, target, share, (scale, inverse, zero, offset) = row
             target = target + jnp.dot(share, own, precision="highest")
-            error = before - _nearest(target, *scaling, form)
+            error = before - _nearest(target, scale, inverse, zero, offset, form)
             # A weight that is not finite spoils its own group, and no other.
             error = jnp.where(jnp.isfinite(error), error, 0)
             return lax.dynamic_update_index_in_dim(own, error, j, 0), target

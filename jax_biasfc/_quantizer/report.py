@@ -153,7 +153,7 @@ def _output_errors(fun: Any, params: Any, found: dict[str, Any], batches: Any) -
     args, count = checked_batches(_OP, batches, ())
     floats, leaves = dict(leaves_by_path(params)), {}
     for uses in find_uses(_OP, fun, params, args):
-        q = found.get(uses.paths[0])
+        q: Any = found.get(uses.paths[0])
         if uses.summed and uses.is_multiplied and is_weights(q):
             leaf = Leaf(floats[uses.paths[0]], uses)
             # Weights that were quantized along other axes have no outputs to compare.
