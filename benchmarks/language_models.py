@@ -155,7 +155,8 @@ class Suites:
 
     @functools.cached_property
     def _llama(self) -> Model:
-        hidden, cache = (functools.partial(f, SMOLLM2) for f in (llama.hidden, llama.empty_cache))
+        hidden = functools.partial(llama.hidden, SMOLLM2)
+        cache = functools.partial(llama.empty_cache, SMOLLM2)
         return Model(random_llama(), hidden, cache, can_scan=True)
 
     def _race(self, suite: str, case: str) -> Any:

@@ -281,3 +281,15 @@ def test_calibration_widens_no_weights_and_hoards_no_inputs(is_stacked):
     run, arrays = uses.watching("test", model, layers, (x,), watchers)
     program = jax.jit(lambda arrays: run(arrays)[1]).lower(arrays).compile()
     assert program.memory_analysis().temp_size_in_bytes < 5 * x.nbytes
+
+
+def test_a_budget_does_not_round_inputs_that_one_channel_would_drown():
+    def model(params, x, spiky):
+        return x @ params["even"] + spiky @ params["spiky"]
+
+    params = {"even": normal(1, K, 32), "spiky": normal(2, K, 32)}
+    params["spiky"][5] = 0
+    batch = normal(3, 256, K), normal(4, 256, K) * np.where(np.arange(K) == 5, 500, 1).astype("f")
+    options = {"bits_per_weight": 9, "quantize_activations": True, "calibration": [batch]}
+    small = bfc.quantize_params(model, params, *batch, **options)
+    assert ["quantize_activations=True" in repr(q) for q in small.values()] == [True, False]

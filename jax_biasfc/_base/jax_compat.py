@@ -110,7 +110,7 @@ class Dot(NamedTuple):
 def dot(eqn: JaxprEqn) -> Dot:
     (summed, batch), precision = eqn.params["dimension_numbers"], eqn.params["precision"]
     # `jax.nn.dot_product_attention` names this one. Kernels multiply bf16 operands just so.
-    is_narrow = all(atom.aval.dtype == jnp.bfloat16 for atom in eqn.invars)
+    is_narrow = all(getattr(atom.aval, "dtype", None) == jnp.bfloat16 for atom in eqn.invars)
     is_usual = is_narrow and precision == lax.DotAlgorithmPreset.BF16_BF16_F32
     return Dot(summed, batch, None if is_usual else precision)
 

@@ -33,7 +33,7 @@ _CANDIDATES = 20
 def rounded(leaf: Leaf, number: int, metric: Metric, form: Format) -> Iterator[Parts]:
     """One matrix's parts, a run of outputs at a time. Each is `[along K, outputs]`."""
     width = _SMALL_TILE if leaf.n <= 2 * _SMALL_TILE else _TILE
-    importance, order, feedback = jax.device_put(tuple(metric))
+    importance, order, feedback = jax.device_put(metric[:3])
     for first in range(0, leaf.n, width):
         count = min(width, leaf.n - first)
         w = jax.device_put(parts.pad_to(leaf.rows(number, first + np.arange(count)), 0, width))

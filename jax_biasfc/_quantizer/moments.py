@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_biasfc._formats.packings.packing import BLOCK
+
 # A row of x counts for at most this many typical ones. A language model's first token is thousands
 # of times larger than the others in some layers, and would otherwise be all that H describes.
 _LARGEST_ROW = 25.0
@@ -27,6 +29,7 @@ class Metric(NamedTuple):
     importance: Any  # [K]: what is left of each input's mean square, once later ones explain it
     order: Any = None  # [K]: the inputs, from the largest to the smallest
     feedback: Any = None  # [K, K], strictly lower triangular; `None` where it is zero
+    x_noise: float = 0.0  # the squared error of rounding x to int8, over a typical input's square
 
     @classmethod
     def uniform(cls, k: int) -> "Metric":
@@ -91,6 +94,10 @@ class Moments:
         sizes = np.where(is_live, seen, median) + _QUIETEST * median + _DOUBT_OF_SIZES / rows
         sizes = sizes.astype(np.float32)
 
+        # Each block of x is rounded in steps of about 1/127 of its largest input.
+        largest = np.maximum.reduceat(seen, np.arange(0, k, BLOCK))
+        x_noise = float(largest.mean() / median / 127**2 / 12)
+
         inverse = np.where(is_live, 1 / np.maximum(seen, 1e-12), 0).astype(np.float32)
         live = int(is_live.sum())
         # Independent inputs would show this sum of squared correlations by chance alone. Its share
@@ -100,7 +107,7 @@ class Moments:
         prior = _DOUBT_PER_INPUT * k
         doubt = max(_LEAST_DOUBT + prior / (prior + rows), least_doubt, chance / max(found, 1e-9))
         if doubt > 0.9 or not chance:
-            return Metric(sizes)
+            return Metric(sizes, x_noise=x_noise)
 
         # Cholesky's factor explains each input by those before it, so the smallest go first here.
         rising = np.argsort(sizes, kind="stable")
@@ -110,10 +117,10 @@ class Moments:
         np.fill_diagonal(h, sizes[rising])
         factor, failed = lapack.spotrf(h, lower=True, overwrite_a=True)
         if failed:
-            return Metric(sizes)
+            return Metric(sizes, x_noise=x_noise)
         pivots = factor.diagonal().copy()
         factor /= pivots
         np.fill_diagonal(factor, 0)
         importance = np.empty(k, np.float32)
         importance[rising] = pivots**2
-        return Metric(importance, rising[::-1].copy(), factor.T[::-1, ::-1].copy())
+        return Metric(importance, rising[::-1].copy(), factor.T[::-1, ::-1].copy(), x_noise)

@@ -1,5 +1,6 @@
 """`quantize_params`."""
 
+import dataclasses
 import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +18,10 @@ from jax_biasfc._quantizer.leaves import Leaf, Writer, layout_for
 from jax_biasfc._quantizer.moments import Metric
 from jax_biasfc._quantizer.request import Request
 from jax_biasfc._quantizer.uses import Uses, find_uses, is_weights, leaves_by_path
+
+# A few huge inputs, as GPT-2's output layer has, drown the others in their blocks of rounded x.
+# This is about three times the squared error of 4-bit weights, which no bits could make up for.
+_MOST_X_NOISE = 0.02
 
 
 def quantize_params(
@@ -136,7 +141,7 @@ def quantize_leaves(
         else:
             weights = sensitivity.measured(calibration, leaves)
         layouts = budget.spend(allowed, choices, {a: weights[a] * errors[a] for a in leaves})
-    return _fitted(layouts, metrics(False))
+    return _fitted(layouts, metrics(False), may_spare_x=request.bits_per_weight is not None)
 
 
 def _layouts(request: Request, leaf: Leaf) -> list[Layout]:
@@ -156,19 +161,21 @@ def _nearest(leaf: Leaf, layout: Layout) -> QuantizedWeights:
 
 
 def _fitted(
-    layouts: Mapping[Leaf, Layout], metrics: Iterable[tuple[Matrix, Metric]]
+    layouts: Mapping[Leaf, Layout], metrics: Iterable[tuple[Matrix, Metric]], may_spare_x: bool
 ) -> list[QuantizedWeights]:
     """Each leaf, rounded to suit its matrices' metrics, which come in order."""
     results = []
     with progress.bar("Rounding", sum(leaf.size for leaf in layouts), " weights") as bar:
         for (leaf, number), metric in metrics:
             if number == 0:
-                writer = Writer(leaf, layouts[leaf])
+                writer, layout = Writer(leaf, layouts[leaf]), layouts[leaf]
+            if may_spare_x and metric.x_noise > _MOST_X_NOISE:
+                layout = dataclasses.replace(layout, quantize_activations=False)
             for columns in feedback.rounded(leaf, number, metric, layouts[leaf].format):
                 writer.add(columns)
                 bar.update(columns.codes.size)
             if number == leaf.count - 1:
-                results.append(_placed(QuantizedWeights(writer.packed, layouts[leaf]), leaf))
+                results.append(_placed(QuantizedWeights(writer.packed, layout), leaf))
             del metric  # The next one may need a pass, which wants the room.
     return results
 
