@@ -200,6 +200,6 @@ def test_arguments_that_contradict_q(ops, rng):
     ]:
         with pytest.raises(ValueError, match=f"fc: .*{message}"):
             ops.fc(x, w, **options)
-    for op, args in [(ops.gemv, (q, x)), (ops.fc_int8, (x, q)), (ops.fc, (q, q))]:
+    for op, args in [(ops.gemv, (q, x)), (ops.fc_int8, (x.astype(np.int8), q)), (ops.fc, (q, q))]:
         with pytest.raises(TypeError, match="must be an array; got a QuantizedWeights"):
             op(*args)
