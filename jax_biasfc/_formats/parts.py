@@ -55,7 +55,7 @@ def stored_shape(codes_shape: tuple[int, ...], bits: int) -> tuple[int, int]:
 
 
 def _library(array: Any) -> Any:
-    """Files are packed on the host, where NumPy needs no compilation."""
+    """NumPy arrays stay on the host, where nothing has to be compiled."""
     return np if isinstance(array, np.ndarray) else jnp
 
 

@@ -113,14 +113,6 @@ class QuantizedWeights:
 
         return type(self)(jax.tree.map(cut, packed), q._whole)
 
-    def _picked(self, index: Any) -> Self:
-        """One entry along the first stack axis."""
-        return jax.tree.map(lambda leaf: mesh_types.index_axis(leaf, 0, index), self)
-
-    def _transposed(self, permutation: Sequence[int]) -> Self:
-        """The weights with the axes of each matrix permuted."""
-        return self._with(self._whole.transposed(tuple(permutation)))
-
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the original weights, after any axes that `vmap` stacked them along."""
@@ -159,7 +151,7 @@ class QuantizedWeights:
         """The transposed matrix. No data moves."""
         if self.ndim != 2:
             raise ValueError(f"QuantizedWeights.T needs one matrix of rank 2; got {self}")
-        return self._transposed((1, 0))
+        return self._with(self._whole.transposed((1, 0)))
 
     def reshape(self, *shape: Any) -> Self:
         """The weights in another shape, which must keep K, N and any stack apart. No data moves."""
