@@ -49,10 +49,16 @@ def kernels_in(program):
     """Our custom calls in a lowered or compiled program: sorted, and less their prefix.
 
     A lowered program lists a repeated function once and keeps dead calls. A compiled one has
-    exactly the calls that run.
+    exactly the calls that run. A chain counts as the calls inside it.
     """
-    pattern = r'custom_call(?: @|_target=")jax_biasfc_(\w+)'
-    return sorted(re.findall(pattern, program.as_text()))
+    alone = re.findall(r'custom_call(?: @|_target=")jax_biasfc_(\w+)', program.as_text())
+    inside = re.findall(r"\w+", " ".join(chains_in(program)))
+    return sorted(name for name in alone + inside if name not in ("chain", "rows"))
+
+
+def chains_in(program):
+    """The steps of each chain in a lowered or compiled program."""
+    return re.findall(r'jax_biasfc_chain\b.*\bsteps = "([\w +]+)"', program.as_text())
 
 
 def assert_kernels(expected, fun, *args):

@@ -2,8 +2,8 @@
 
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
-  cores.cc huge_pages.cc memory.cc plan.cc run_cache.cc run_channelwise.cc run_product.cc
-  shared_matrices.cc targets.cc threads.cc)
+  cores.cc huge_pages.cc memory.cc plan.cc run_cache.cc run_chain.cc run_channelwise.cc
+  run_product.cc shared_matrices.cc targets.cc threads.cc)
 target_link_libraries(bfc_cpu PUBLIC bfc_common Threads::Threads)
 
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)
@@ -53,14 +53,15 @@ function(bfc_target name architecture extends floats header tuning)
   if(name STREQUAL floats)
     target_sources(bfc_${name} PRIVATE
       kernels/channelwise.cc kernels/float_product.cc kernels/interleaved_product.cc
-      kernels/scaled_product.cc kernels/tiny_product.cc)
+      kernels/row_program.cc kernels/scaled_product.cc kernels/tiny_product.cc)
   endif()
   target_link_libraries(bfc_${name} PRIVATE bfc_common)
   target_compile_definitions(bfc_${name} PRIVATE
     BFC_ISA=${name} BFC_FLOAT_ISA=${floats} BFC_ISA_NAME="${name}"
     BFC_ISA_HEADER="cpu/isa/${header}.h" BFC_TUNING=${tuning})
   # Kernels say where they want a fused multiply-add: fc_int8 must round twice.
-  target_compile_options(bfc_${name} PRIVATE -ffp-contract=off -fno-exceptions ${flags})
+  target_compile_options(bfc_${name} PRIVATE
+    -ffp-contract=off -fno-exceptions -fno-math-errno ${flags})
   target_sources(bfc_cpu PRIVATE $<TARGET_OBJECTS:bfc_${name}>)
 endfunction()
 

@@ -9,6 +9,10 @@
 
 #include "problems.h"
 
+namespace bfc {
+struct RowProgram;
+}
+
 namespace bfc::cpu {
 
 // Part of one group's product: some rows and columns, and a range of the depth.
@@ -78,6 +82,13 @@ struct Patch {
   int64_t group, start, end, stride, rows, width;
 };
 
+// Part of a row program's shape: some entries of its last two axes, and one of each other axis.
+struct RowTile {
+  const int64_t* first;  // along each axis
+  int64_t rows, columns;
+  int64_t register_words;  // in the scratch space, which has room for rows of whole vectors
+};
+
 struct Kernels {
   const char* name;
   // `rows` is the most that a block will have.
@@ -94,6 +105,7 @@ struct Kernels {
   void (*channelwise)(const Channelwise&, int64_t begin, int64_t end);
   // Writes the sum for each channel that the patch touches into `sums`, indexed by channel.
   void (*channel_sum)(const ChannelSum&, const Patch&, void* sums);
+  void (*rows)(const RowProgram&, const RowTile&, void* scratch);
 };
 
 }  // namespace bfc::cpu

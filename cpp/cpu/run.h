@@ -3,6 +3,10 @@
 
 #pragma once
 
+#include <memory>
+#include <vector>
+
+#include "chain.h"
 #include "cpu/kernel_table.h"
 #include "cpu/threads.h"
 #include "problems.h"
@@ -18,5 +22,30 @@ void Run(const QuantizedProduct&, const Kernels&, Pool&);
 void Run(const Channelwise&, const Kernels&, Pool&);
 void Run(const ChannelSum&, const Kernels&, Pool&);
 void Run(const RowUpdate&, const Kernels&, Pool&);
+void Run(const RowProgram&, const Kernels&, Pool&);
+void Run(const Chain&, const Kernels&, Pool&);
+
+class ProductJob;
+
+// Products of which none reads another's result, such as attention's three projections. Threads
+// take their tasks from one list, and so wait for each other once. Results are those of `Run`.
+class ProductBatch {
+ public:
+  ProductBatch(const Kernels& kernels, Pool& pool);
+  ~ProductBatch();
+
+  // The product may run at once, or be read until `Finish` returns.
+  void Add(const DenseProduct&);
+  void Add(const QuantizedProduct&);
+  void Finish();
+
+ private:
+  template <class Problem>
+  void Defer(const Problem&, ProductKernel (*choose)(const Problem&, int64_t), double weight_bytes);
+
+  const Kernels& kernels_;
+  Pool& pool_;
+  std::vector<std::unique_ptr<ProductJob>> jobs_;
+};
 
 }  // namespace bfc::cpu

@@ -13,14 +13,18 @@
 #include "cpu/shared_matrices.h"
 
 namespace bfc::cpu {
-namespace {
 
 class ProductJob {
  public:
-  ProductJob(const Product& p, const ProductKernel& kernel, const Plan& plan)
-      : p_(p), kernel_(kernel), plan_(plan), split_(plan.split) {
-    if (split_.slices > 1) ReserveSlices();
+  // Jobs that one thread has open at the same time must differ in `place`.
+  ProductJob(const Product& p, const ProductKernel& kernel, const Plan& plan, int place = 0)
+      : p_(p), kernel_(kernel), plan_(plan), split_(plan_.split) {
+    if (split_.slices > 1) ReserveSlices(place);
   }
+
+  static constexpr int kPlaces = 5;
+
+  const Plan& plan() const { return plan_; }
 
   void Run(int64_t task, int64_t end) const {
     while (task < end) {
@@ -46,10 +50,10 @@ class ProductJob {
     return RoundUp(Room(split_.rows) * Stride(plan_.max_columns) * kernel_.word_bytes, 64);
   }
 
-  void ReserveSlices() {
-    thread_local Scratch scratch;
+  void ReserveSlices(int place) {
+    thread_local Scratch scratch[kPlaces];
     const int64_t counters = plan_.tasks / split_.slices, bytes = plan_.tasks * SumsBytes();
-    slices_ = scratch.Reserve(bytes + counters * sizeof(*finished_));
+    slices_ = scratch[place].Reserve(bytes + counters * sizeof(*finished_));
     finished_ = reinterpret_cast<std::atomic<int32_t>*>(slices_ + bytes);
     for (int64_t i = 0; i < counters; ++i) new (finished_ + i) std::atomic<int32_t>(0);
   }
@@ -106,12 +110,14 @@ class ProductJob {
 
   const Product& p_;
   const ProductKernel kernel_;
-  const Plan& plan_;
+  const Plan plan_;
   const Split& split_;
   const uint64_t id_ = ++jobs_;
   char* slices_ = nullptr;
   std::atomic<int32_t>* finished_ = nullptr;
 };
+
+namespace {
 
 // With few rows, reading the weights takes much of the time. `stack` holds `bytes` for each matrix.
 void NoteStack(const Product& p, const void* stack, int64_t bytes) {
@@ -174,6 +180,11 @@ void RunSharing(const Problem& p, ProductKernel (*choose)(const Chosen&, int64_t
   }
 }
 
+// Many rows times one tiny matrix are many tiny products that share it.
+bool IsNarrow(const Product& p) {
+  return p.groups == 1 && !p.index && Max(p.depth, p.columns) <= 8;
+}
+
 bool IsTiny(const DenseProduct& p) {
   const bool plain = !p.index && (p.x_groups == 1 || p.x_groups == p.groups);
   if (!plain || p.groups < 2 || p.depth == 0) return false;
@@ -186,8 +197,7 @@ bool IsTiny(const DenseProduct& p) {
 
 void Run(const DenseProduct& problem, const Kernels& kernels, Pool& pool) {
   DenseProduct p = problem;
-  if (p.groups == 1 && !p.index && Max(p.depth, p.columns) <= 8) {
-    // Many rows times one tiny matrix are many tiny products that share it.
+  if (IsNarrow(p)) {
     p.groups = p.x_groups = p.rows;
     p.rows = 1;
   }
@@ -216,6 +226,37 @@ void Run(const ZeroPointProduct& p, const Kernels& kernels, Pool& pool) {
 
 void Run(const QuantizedProduct& p, const Kernels& kernels, Pool& pool) {
   RunSharing(p, kernels.quantized, p.bits / 8.0, pool);
+}
+
+ProductBatch::ProductBatch(const Kernels& kernels, Pool& pool) : kernels_(kernels), pool_(pool) {}
+ProductBatch::~ProductBatch() = default;
+
+void ProductBatch::Add(const DenseProduct& p) { Defer(p, kernels_.dense, ElementBytes(p.w.type)); }
+void ProductBatch::Add(const QuantizedProduct& p) { Defer(p, kernels_.quantized, p.bits / 8.0); }
+
+template <class Problem>
+void ProductBatch::Defer(const Problem& p, ProductKernel (*choose)(const Problem&, int64_t),
+                         double weight_bytes) {
+  if (p.groups != 1 || IsEmpty(p) || IsNarrow(p)) return Run(p, kernels_, pool_);
+  if (jobs_.size() + 1 == ProductJob::kPlaces) Finish();
+  ReadyMemory(p);
+  const ProductKernel kernel = choose(p, BlockRows(p));
+  const Plan plan = PlanFor(p, kernel, weight_bytes, pool_.size());
+  jobs_.push_back(std::make_unique<ProductJob>(p, kernel, plan, jobs_.size() + 1));
+}
+
+void ProductBatch::Finish() {
+  if (jobs_.empty()) return;
+  int64_t tasks = 0, threads = 0;
+  for (const auto& job : jobs_) tasks += job->plan().tasks, threads += job->plan().threads;
+  ParallelFor(pool_, Min(threads, pool_.size()), tasks, [this](int64_t begin, int64_t end) {
+    for (const auto& job : jobs_) {
+      const int64_t count = job->plan().tasks;
+      job->Run(Max(begin, 0), Min(end, count));
+      begin -= count, end -= count;
+    }
+  });
+  jobs_.clear();
 }
 
 }  // namespace bfc::cpu

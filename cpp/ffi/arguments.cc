@@ -27,10 +27,6 @@ constexpr struct {
               {DataType::F16, "f16"}, {DataType::S8, "s8"},   {DataType::S32, "s32"},
               {DataType::U8, "u8"}};
 
-void Require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
 template <class Sizes>
 std::string Describe(const Sizes& shape) {
   std::string text;
@@ -42,9 +38,7 @@ std::string Describe(const Sizes& shape) {
 
 Input CheckType(const char* name, Buffer buffer, Types types) {
   for (Type type : types) {
-    if (kTypes[static_cast<int>(type)].xla == buffer.element_type()) {
-      return {buffer.untyped_data(), type};
-    }
+    if (XlaType(type) == buffer.element_type()) return {buffer.untyped_data(), type};
   }
   std::string message = std::string(name) + " must have one of the types";
   for (Type type : types) (message += " ") += kTypes[static_cast<int>(type)].name;
@@ -233,6 +227,8 @@ Channelwise CheckMap(Buffer x, const char* name, Buffer values, Result out, int3
 }
 
 }  // namespace
+
+DataType XlaType(Type type) { return kTypes[static_cast<int>(type)].xla; }
 
 DenseProduct CheckDense(Buffer x, Buffer w, Buffer index, Buffer bias, Result out, bool transpose_w,
                         int32_t activation) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 
 #include "problems.h"
 #include "xla/ffi/api/ffi.h"
@@ -14,6 +15,12 @@ namespace bfc::ffi {
 
 using Buffer = xla::ffi::AnyBuffer;
 using Result = xla::ffi::Result<Buffer>;
+
+inline void Require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+xla::ffi::DataType XlaType(Type type);
 
 DenseProduct CheckDense(Buffer x, Buffer w, Buffer index, Buffer bias, Result out, bool transpose_w,
                         int32_t activation);

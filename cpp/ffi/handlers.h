@@ -17,6 +17,7 @@
 #include <string>
 
 #include "ffi/arguments.h"
+#include "ffi/chains.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace bfc::ffi {
@@ -163,6 +164,15 @@ inline auto SetRowsBinding() {
       .Ret<Buffer>();
 }
 
+// No exported program holds this one, so its program may change from release to release.
+inline auto ChainBinding() {
+  return xla::ffi::Ffi::Bind()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<std::string_view>("steps")
+      .Attr<xla::ffi::Span<const int64_t>>("program");
+}
+
 // A function of XLA's arguments that checks them with `check` and runs the problem they make.
 template <class Backend, class Problem, class... Arguments>
 auto CheckAndRun(Problem (*check)(Arguments...)) {
@@ -218,6 +228,7 @@ void DefineHandlers(nanobind::module_& module) {
     Offer<Backend, BiasGradBinding, CheckBiasGrad>(targets, "bias_grad");
     Offer<Backend, AxpyGradBinding, CheckAxpyGrad>(targets, "axpy_grad");
     Offer<Backend, SetRowsBinding, CheckSetRows>(targets, "set_rows");
+    Offer<Backend, ChainBinding, CheckChain>(targets, "chain");
     return targets;
   });
 }

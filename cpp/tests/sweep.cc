@@ -11,7 +11,7 @@ namespace {
 
 // In the order of `Problem`.
 constexpr const char* kKinds[] = {"dense",       "int8", "zero-point",  "quantized", "quantized-v2",
-                                  "channelwise", "sum",  "interleaved", "scaled",    "update"};
+                                  "channelwise", "sum",  "interleaved", "scaled",    "update", "rows"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -39,6 +39,14 @@ struct Describer {
   }
   void operator()(const RowUpdate& p) const {
     text << " rows=" << p.rows << " row_bytes=" << p.row_bytes << " count=" << p.count;
+  }
+  void operator()(const RowProgram& p) const {
+    text << " shape=";
+    for (int axis = 0; axis < p.rank; ++axis) text << (axis ? "x" : "") << p.shape[axis];
+    text << " operations=";
+    for (int64_t i = 0; i < p.length; ++i) {
+      text << (i ? "," : "") << static_cast<int>(p.instructions[i].operation);
+    }
   }
   void operator()(const Int8Product& p) const {
     (*this)(static_cast<const Product&>(p));
@@ -166,7 +174,7 @@ bool Sweep(const std::vector<Backend>& backends, const Options& options) {
     std::printf("One case in %d, with --seed %u\n", options.one_in, options.seed);
   }
   for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise,
-                    SweepCache, SweepScaled}) {
+                    SweepCache, SweepScaled, SweepRows}) {
     part(checker);
   }
   return checker.Report();

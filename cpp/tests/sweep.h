@@ -10,12 +10,13 @@
 #include <vector>
 
 #include "problems.h"
+#include "row_program.h"
 
 namespace bfc::tests {
 
 using Problem =
     std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct, QuantizedProductV2,
-                 Channelwise, ChannelSum, InterleavedProduct, ScaledProduct, RowUpdate>;
+                 Channelwise, ChannelSum, InterleavedProduct, ScaledProduct, RowUpdate, RowProgram>;
 
 struct Backend {
   std::string name;

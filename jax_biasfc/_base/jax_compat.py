@@ -70,6 +70,21 @@ def opened(function: Any) -> tuple[Jaxpr, Sequence[Any]]:
     )
 
 
+def constants_first(function: ClosedJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """The same, but the jaxpr takes those constants as its first arguments."""
+    jaxpr, consts = opened(function)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), consts
+
+
+def changed_functions(eqn: JaxprEqn, change: Callable[[Any], Any]) -> dict[str, Any]:
+    """The parameters that hold jaxprs, with `change` applied to each. `bind` takes these."""
+    return {
+        name: tuple(map(change, value)) if name == "branches" else change(value)
+        for name, value in eqn.params.items()
+        if name in ("jaxpr", "body_jaxpr", "branches")
+    }
+
+
 def functions(eqn: JaxprEqn) -> list[Any]:
     """The jaxprs that the equation holds."""
     high = _high(eqn)
@@ -242,6 +257,42 @@ def do_the_same(a: JaxprEqn, b: JaxprEqn) -> bool:
     return a.primitive is b.primitive and not a.effects and a.params == b.params
 
 
+def identity(eqn: JaxprEqn) -> Any:
+    """A key that is equal for equations that `do_the_same`."""
+    return eqn.primitive, *eqn.params.items()
+
+
+class CustomCall(NamedTuple):
+    target: str
+    attributes: dict[str, Any]
+    is_in_place: bool
+
+
+def custom_call(eqn: JaxprEqn) -> CustomCall:
+    """JAX wraps each array among the attributes, to hash it."""
+    attributes = {name: getattr(value, "val", value) for name, value in eqn.params["attributes"]}
+    return CustomCall(eqn.params["target_name"], attributes, any(eqn.params["input_output_aliases"]))
+
+
+# Elementwise equations and reductions
+
+
+def exponent(power: JaxprEqn) -> float | None:
+    """That of a `pow` or an `integer_pow`, if it is one number that is known already."""
+    if kind(power) == "integer_pow":
+        return float(power.params["y"])
+    atom = power.invars[1]
+    return float(atom.val) if isinstance(atom, core.Literal) and not jnp.ndim(atom.val) else None
+
+
+def names_accuracy(eqn: JaxprEqn) -> bool:
+    return eqn.params.get("accuracy") is not None
+
+
+def reduced_axes(eqn: JaxprEqn) -> tuple[int, ...]:
+    return tuple(map(int, eqn.params["axes"]))
+
+
 # Equations that only move values about
 
 SLICES = ("slice", "dynamic_slice", "split", "unstack")
@@ -263,9 +314,14 @@ def keeps_order(eqn: JaxprEqn) -> bool:
     return axes == sorted(axes) and avals_of(eqn)[0].size == avals_of(eqn)[-1].size
 
 
+def broadcast_places(broadcast: JaxprEqn) -> list[int]:
+    """For each axis of the operand, its place in the result."""
+    return list(broadcast.params["broadcast_dimensions"])
+
+
 def repeated_axes(broadcast: JaxprEqn) -> list[int] | None:
     """The axes along which its result repeats the operand. `None` if it also transposes."""
-    places, (old, *_, new) = list(broadcast.params["broadcast_dimensions"]), avals_of(broadcast)
+    places, (old, *_, new) = broadcast_places(broadcast), avals_of(broadcast)
     sizes = dict(zip(places, old.shape, strict=True))
     repeated = [axis for axis, size in enumerate(new.shape) if size != sizes.get(axis, 1)]
     return repeated if places == sorted(places) else None
@@ -278,6 +334,12 @@ def joined_axis(eqn: JaxprEqn) -> int:
 
 def reshards(convert: JaxprEqn) -> bool:
     return convert.params["sharding"] is not None
+
+
+def slice_steps(eqn: JaxprEqn) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Where a `slice` starts along each axis, and its strides."""
+    starts = tuple(map(int, eqn.params["start_indices"]))
+    return starts, tuple(map(int, eqn.params["strides"] or [1] * len(starts)))
 
 
 def windows(eqn: JaxprEqn, starts: Sequence[Any]) -> list[list[tuple[Any, int]]] | None:
@@ -440,8 +502,7 @@ def rebind_checkpoint(
     if high is not None:
         saving = jax.checkpoint(core.jaxpr_as_fun(function), policy=policy, prevent_cse=barriers)
         return saving(*extras, *operands)
-    jaxpr = function.jaxpr
-    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    jaxpr, _ = constants_first(function)
     return bind(eqn, [*extras, *operands], jaxpr=jaxpr, policy=policy, prevent_cse=barriers)
 
 

@@ -100,7 +100,7 @@ def _rewritten(model: Any, variables: list[Any], values: list[Any], fun: Callabl
         return outputs, masks, updates, [loss for _, loss in losses]
 
     skeleton, arrays, _ = arguments.split(((values,), {}), as_arrays=True)
-    box, results, _ = function.run(Walker(), pure, skeleton, arrays)
+    box, results, _ = function.run(Walker(marks=True), pure, skeleton, arrays)
     outputs, masks, updates, losses = box.skeleton.fill(results)[0]
     for y, mask in zip(jax.tree.leaves(outputs), masks, strict=True):
         if mask is not None:

@@ -97,7 +97,7 @@ def accelerate(fun: Callable[_P, _Result], *, as_arrays: bool = False) -> Callab
     as_arrays = checks.flag("accelerate", "as_arrays", as_arrays)
 
     def accelerated(skeleton: Skeleton, arrays: list[Any]) -> Any:
-        return run(Walker(), function, skeleton, arrays)
+        return run(Walker(marks=not _is_explaining.get()), function, skeleton, arrays)
 
     # One for each function, so that its programs and constants are freed along with it.
     programs = Programs(accelerated)

@@ -15,6 +15,8 @@ from jax_biasfc._base import jax_compat
 from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import control_flow, copies, graph, products, report, sources, values
+from jax_biasfc._rewrite.chains.nodes import mark_p
+from jax_biasfc._rewrite.chains.primitive import run_marked
 from jax_biasfc._rewrite.graph import Graph
 from jax_biasfc._rewrite.pattern import Pattern, Site
 from jax_biasfc._rewrite.patterns import PATTERNS, calls, dense
@@ -80,6 +82,7 @@ class Walker:
     """Runs under a trace. What it makes unused, such as a convert, is left for JAX to drop."""
 
     rows: list[report.Row] | None = None  # `explain` passes a list to fill
+    marks: bool = False  # whether the results are marked, so that chains may compute them
     _changes: int = 0
     _around: tuple[JaxprEqn, ...] = ()  # the equations that hold the present one, innermost first
 
@@ -91,11 +94,18 @@ class Walker:
         The results at the positions in `handed_back` are left out, and come back as `None`.
         """
         inputs = [Value.given(argument) for argument in arguments]
-        return self._if_changed(
-            lambda: self._results(function, inputs, handed_back),
-            lambda: core.jaxpr_as_fun(function)(*arguments),
-            any(map(sources.is_source, arguments)),
-        )
+
+        def evaluate() -> list[Any]:
+            return self._if_changed(
+                lambda: self._results(function, inputs, handed_back),
+                lambda: core.jaxpr_as_fun(function)(*arguments),
+                any(map(sources.is_source, arguments)),
+            )
+
+        if not self.marks:
+            return evaluate()
+        traced, shapes = jax.make_jaxpr(evaluate, return_shape=True)()
+        return jax.tree.unflatten(jax.tree.structure(shapes), run_marked(traced))
 
     def _if_changed(
         self, rewritten: Callable[[], list[Any]], original: Callable[[], list[Any]], is_lazy: bool
@@ -190,6 +200,8 @@ class Walker:
 
     def _evaluate(self, eqn: JaxprEqn, operands: list[Value], is_reported: bool) -> list[Value]:
         """Runs an equation that no pattern has replaced."""
+        if eqn.primitive is mark_p:  # That of a function inside, which this walk may change.
+            return operands[len(operands) - len(eqn.outvars) :]
         kind, is_lazy = jax_compat.kind(eqn), any(value.is_lazy for value in operands)
         if is_lazy and (followed := values.follow_lazily(eqn, operands)):
             return followed

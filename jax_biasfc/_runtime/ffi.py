@@ -1,5 +1,7 @@
 """Loads the compiled kernels, registers them with XLA, and calls them."""
 
+import contextlib
+import contextvars
 import importlib
 import importlib.util
 import math
@@ -7,7 +9,7 @@ import os
 import pathlib
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +30,7 @@ _BACKENDS = {"cpu": ("jax_biasfc._cpu", "cpu"), "cuda": ("jax_biasfc._cuda", "CU
 # The version of XLA's FFI in the oldest jaxlib that we support.
 _OLDEST_FFI = (0, 3)
 _instruction_set = ""
+_is_for_cpu = contextvars.ContextVar("is_for_cpu", default=False)
 
 
 def _release(version: str) -> list[int]:
@@ -121,7 +124,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     A program exported this way runs only where `jax_biasfc` has been imported.
     """
     allow = jax.export.DisabledSafetyCheck.custom_call
-    return [allow(_PREFIX + target) for target in _modules["cpu"].handlers()]
+    return [allow(_PREFIX + target) for target in _modules["cpu"].handlers() if target != "chain"]
 
 
 def activation_code(activation: str | None) -> np.int32:
@@ -133,6 +136,21 @@ def _cuda_workspace(target: str, elements: int) -> jax.ShapeDtypeStruct:
     elements = 1 << 20 if jax.export.is_symbolic_dim(elements) else elements
     words = 0 if target in ("bias_add", "axpy") else min(max(16 * elements, 1 << 18), 1 << 20)
     return jax.ShapeDtypeStruct((words,), jnp.uint32)
+
+
+def target_of(name: str) -> str:
+    """Our name for a custom call, or nothing if it is someone else's."""
+    return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else ""
+
+
+@contextlib.contextmanager
+def for_cpu() -> Iterator[None]:
+    """Within it, `call` emits the CPU's form alone."""
+    before = _is_for_cpu.set(True)
+    try:
+        yield
+    finally:
+        _is_for_cpu.reset(before)
 
 
 def call(
@@ -150,7 +168,7 @@ def call(
         handler = jax.ffi.ffi_call(_PREFIX + target, [*types, *extra], input_output_aliases=aliases)
         return list(handler(*buffers, **attributes))[: len(types)]
 
-    if not has_kernels("cuda"):
+    if _is_for_cpu.get() or not has_kernels("cuda"):
         return invoke()
     # A CUDA handler takes its workspace as one more result, so that it can join a CUDA graph.
     workspace = _cuda_workspace(target, math.prod(types[0].shape))

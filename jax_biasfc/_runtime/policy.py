@@ -38,6 +38,8 @@ _ROW_COST = 32  # To write one row takes as long as XLA takes to rewrite this ma
 _SHALLOW = 64  # XLA fuses a sum of fewer terms with its neighbours.
 _BEYOND_CACHE = 1 << 21  # This many weights come from memory at every call.
 _LONG_SIDE = 2048  # A matrix with both sides this long gains from prefetching at any row count.
+_FEW_ENTRIES = 1 << 12  # One at a time, these take no longer than it does to leave a chain.
+_WIDE_ROW = 16  # A row of this many entries fills a vector.
 _FRESH_BYTES = 32 << 20  # From this size on, malloc maps new pages for every array.
 
 
@@ -239,6 +241,32 @@ def pays_for_integers(rows: int) -> bool:
 def pays_alone(array_bytes: int) -> bool:
     """Whether a channelwise kernel is faster on the CPU for a call with no neighbours to fuse."""
     return array_bytes >= _FRESH_BYTES
+
+
+def may_chain() -> bool:
+    """Whether the function being traced may be bound for one CPU device."""
+    return default_platform() == "cpu" and jax.sharding.get_abstract_mesh().empty
+
+
+def pays_for_chain(calls: int, small_products: int) -> bool:
+    """Around a single product, a chain would only do what XLA's two fusions do."""
+    return calls > 0 and calls + small_products > 1
+
+
+def joins_chain(work: ProductWork) -> bool:
+    """Whether a chain takes a product that has no call of its own, sooner than end there."""
+    import os
+    return work.groups * work.depth * work.columns < _SMALL_WIDE or "ALLDOTS" in os.environ
+
+
+def suits_rows(entries: int, width: int) -> bool:
+    """Whether a row program is as fast as XLA. Narrow rows leave most of each vector empty."""
+    return entries <= _FEW_ENTRIES or width >= _WIDE_ROW
+
+
+def moves_into_chain(entries: int) -> bool:
+    """Whether work that comes before a chain joins it. XLA may fold or hoist larger work."""
+    return entries <= _SMALL_WIDE
 
 
 def _check_native(op: Call, program: Program) -> None:

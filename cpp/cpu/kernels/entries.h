@@ -22,5 +22,6 @@ void TinyProducts(const DenseProduct&, int64_t begin, int64_t end);
 void InterleavedBlock(const InterleavedProduct&, const Block&, float* sums);
 void MapChannels(const Channelwise&, int64_t begin, int64_t end);
 void SumChannels(const ChannelSum&, const Patch&, void* sums);
+void RunRowTile(const RowProgram&, const RowTile&, void* scratch);
 
 }  // namespace bfc::cpu::BFC_FLOAT_ISA

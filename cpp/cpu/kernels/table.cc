@@ -4,7 +4,8 @@ namespace bfc::cpu::BFC_ISA {
 
 using namespace BFC_FLOAT_ISA;
 
-const Kernels kKernels = {BFC_ISA_NAME, ChooseDense,      ChooseScaled, ChooseInt8, ChooseQuantized,
-                          TinyProducts, InterleavedBlock, MapChannels,  SumChannels};
+const Kernels kKernels = {BFC_ISA_NAME,    ChooseDense,  ChooseScaled,     ChooseInt8,
+                          ChooseQuantized, TinyProducts, InterleavedBlock, MapChannels,
+                          SumChannels,     RunRowTile};
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -1,0 +1,26 @@
+// A chain: many steps of a model in one call, so that no step waits for XLA's runtime.
+
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <variant>
+#include <vector>
+
+#include "problems.h"
+#include "row_program.h"
+
+namespace bfc {
+
+using ChainProblem = std::variant<RowProgram, DenseProduct, InterleavedProduct, ScaledProduct,
+                                  Int8Product, ZeroPointProduct, QuantizedProduct, RowUpdate>;
+
+struct Chain {
+  // Appends the problems of the next step, which may run side by side, and none after the last
+  // step. Call it only when the step before has run: that may have computed where these lie.
+  std::function<void(std::vector<ChainProblem>&)> next;
+  void* arena = nullptr;  // holds the values that pass between the steps
+  int64_t arena_bytes = 0;
+};
+
+}  // namespace bfc

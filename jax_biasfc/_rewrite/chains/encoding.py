@@ -1,0 +1,155 @@
+"""Lays out a chain's memory, writes its program as docs/architecture.md has it, and calls it."""
+
+import bisect
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from jax import Array
+
+from jax_biasfc._base import dtypes
+from jax_biasfc._rewrite.chains import roles
+from jax_biasfc._rewrite.chains.nodes import Value
+from jax_biasfc._rewrite.chains.operations import Operation
+from jax_biasfc._rewrite.chains.schedule import Call, Rows, Schedule
+from jax_biasfc._rewrite.chains.strided import Storage, Strided
+from jax_biasfc._runtime import ffi
+
+# Every target's check takes those of these attributes that it has, in this order.
+_ATTRIBUTES = (
+    *("packing", "table", "bits", "unsigned_codes", "heads", "group_size", "sum_over_n"),
+    *("quantize_x", "transpose_w", "activation", "rounding"),
+)
+_ALIGNMENT = 64
+
+
+def _arrays(step: Rows | list[Call]) -> Iterator[Strided]:
+    if isinstance(step, Rows):
+        arrays = [key[1] for key in step.instructions if key[0] is Operation.LOAD] + [*step.stores]
+    else:
+        arrays = [a for call in step for a in (*call.operands, call.result) if a is not None]
+    for array in arrays:
+        yield array
+        yield from (start.scalar for start in array.starts)
+
+
+def _arena(storages: Sequence[Storage]) -> tuple[dict[Storage, int], int]:
+    """Each one's offset in bytes, in the first gap that holds it, and the size of the whole."""
+    offsets, size = {}, 0
+    taken: list[tuple[int, int]] = []  # ranges of bytes, in order
+    expiring: list[tuple[int, tuple[int, int]]] = []
+    for storage in sorted(storages, key=lambda storage: storage.first_write):
+        while expiring and expiring[0][0] < storage.first_write:
+            taken.remove(heapq.heappop(expiring)[1])
+        length, start = -(-storage.size * storage.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT, 0
+        for begin, end in taken:
+            if begin - start >= length:
+                break
+            start = end
+        bisect.insort(taken, used := (start, start + length))
+        heapq.heappush(expiring, (max(storage.last_read, storage.last_write), used))
+        offsets[storage], size = start, max(size, start + length)
+    return offsets, size
+
+
+def _merged(shape: Sequence[int], arrays: Sequence[Strided], keeps_last: bool) -> list[list[int]]:
+    """For each axis its size, then each array's stride. Neighbours are one where all allow it."""
+    axes: list[list[int]] = []
+    for axis, size in enumerate(shape):
+        strides = [array.strides[axis] for array in arrays]
+        is_kept = keeps_last and axis == len(shape) - 1
+        if axes and not is_kept and axes[-1][1:] == [stride * size for stride in strides]:
+            size *= axes.pop()[0]
+        axes.append([size, *strides])
+    return [[1] + [0] * len(arrays)] * (2 - len(axes)) + axes
+
+
+class _Writer:
+    def __init__(self, places: dict[Storage, tuple[int, int]]) -> None:
+        self._places = places  # the number of a buffer, and an offset in bytes
+        self.words: list[int] = []
+
+    def _address(self, array: Strided) -> list[int]:
+        (buffer, offset), dtype = self._places[array.storage], array.storage.dtype
+        return [buffer, roles.TYPES[dtype], offset // dtype.itemsize + array.offset]
+
+    def _place(self, array: Strided) -> None:
+        self.words += [*self._address(array), len(array.starts)]
+        for scalar, last, stride in array.starts:
+            self.words += [*self._address(scalar), last, stride]
+
+    def call(self, call: Call) -> None:
+        for array in (*call.operands, call.result):
+            if array is None:  # an empty vector
+                self.words += [0, roles.TYPES[dtypes.INT8], 0, 0, 1, 0]
+            else:
+                self._place(array)
+                self.words += [len(array.shape), *array.shape]
+        for name in sorted(call.attributes, key=_ATTRIBUTES.index):
+            self.words += np.ravel(call.attributes[name]).astype(np.int64).tolist()
+
+    def rows(self, step: Rows) -> None:
+        loads = [key[1] for key in step.instructions if key[0] is Operation.LOAD]
+        stores = [array for array in step.stores if array.storage in self._places]
+        sizes, *strides = zip(*_merged(step.shape, loads + stores, step.reduces), strict=True)
+        self.words += [len(sizes), *sizes, len(loads) + len(stores), len(loads)]
+        for array, own in zip(loads + stores, strides, strict=True):
+            self._place(array)
+            self.words += own
+
+        # Few registers are in use at a time, and so they stay in the first cache.
+        numbered = list(step.instructions)
+        reads = [key[1:] if key[0] > Operation.LOAD else () for key in numbered]
+        last_read = {value: i for i, values in enumerate(reads) for value in values}
+        free, register, program = list(range(len(numbered)))[::-1], {}, []
+        for i, (operation, *arguments) in enumerate(numbered):
+            if operation is Operation.LOAD:
+                arguments = [loads.index(arguments[0])]
+            register[i] = free.pop()
+            program.append([operation, register[i], *([register[v] for v in reads[i]] or arguments)])
+            for number, array in enumerate(stores, len(loads)):
+                if step.stores[array] == i:
+                    program.append([Operation.STORE, number, register[i]])
+            free += [register[v] for v in sorted({i, *reads[i]}) if last_read.get(v, i) == i]
+        self.words.append(len(program))
+        for instruction in program:
+            self.words += [*instruction, 0, 0][:5]
+
+
+def call(
+    schedule: Schedule, wanted: Sequence[Strided], evaluate: Callable[[Value], Array]
+) -> list[Array]:
+    """Runs the steps, on the operands that `evaluate` gives, and returns the `wanted` arrays."""
+    used = dict.fromkeys(array.storage for step in schedule.steps for array in _arrays(step))
+    given = {storage: storage.given for storage in used if storage.given is not None}
+    # An operand that is written is a result too, in the same memory.
+    written = [storage for storage in given if storage.last_write >= 0]
+    results = dict.fromkeys([*(array.storage for array in wanted), *written])
+    temporary = [s for s in used if s.last_read >= 0 and s not in given and s not in results]
+    offsets, size = _arena(temporary)
+
+    places = {storage: (i, 0) for i, storage in enumerate(given)}
+    aliases = {places[s][0]: i for i, s in enumerate(results) if s in given}
+    places |= {storage: (i, 0) for i, storage in enumerate(results, len(given))}
+    places |= {storage: (len(given) + len(results), at) for storage, at in offsets.items()}
+    writer, names = _Writer(places), []
+    for step in schedule.steps:
+        if isinstance(step, Rows):
+            writer.rows(step)
+        for one in step if isinstance(step, list) else ():
+            writer.call(one)
+        names.append("rows" if isinstance(step, Rows) else "+".join(one.target for one in step))
+
+    shapes = {array.storage: array.shape for array in wanted}
+    shapes |= {storage: given[storage].aval.shape for storage in written}
+    with ffi.for_cpu():
+        arrays = ffi.call(
+            "chain",
+            list(map(evaluate, given.values())),
+            [*((shapes[s], s.dtype) for s in results), ((max(size, 1),), dtypes.UINT8)],
+            aliases,
+            steps=" ".join(names),
+            program=np.array(writer.words, np.int64),
+        )
+    found = dict(zip(results, arrays, strict=False))
+    return [found[array.storage].reshape(array.shape) for array in wanted]

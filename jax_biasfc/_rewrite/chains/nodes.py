@@ -1,0 +1,165 @@
+"""Flattens a jaxpr into one list of nodes, with our ops lowered to the CPU's custom calls."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
+
+from jax_biasfc._base import jax_compat
+from jax_biasfc._primitive.op import Op, op_p
+from jax_biasfc._primitive.row_update import RowUpdate
+from jax_biasfc._rewrite.chains import roles
+from jax_biasfc._rewrite.chains.roles import Role
+from jax_biasfc._rewrite.shortcut import Routes, shortcut_p
+from jax_biasfc._runtime import ffi, policy
+
+# Its rules are in `primitive`.
+mark_p = Primitive("jax_biasfc_mark")
+mark_p.multiple_results = True
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    aval: Any
+    maker: "Node | None" = None
+    array: Any = None  # from when JAX has it
+    is_literal: bool = False  # a scalar that the jaxpr spells out
+
+    @functools.cached_property
+    def sources(self) -> tuple["Value", ...]:
+        """What must be computed to have it. A view is not: each side derives it for itself."""
+        if self.maker is None or self.maker.role is not Role.VIEW:
+            return (self,)
+        return self.maker.sources
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    eqn: JaxprEqn
+    role: Role | None  # `None` if only XLA can run it
+    operands: list[Value]
+    results: list[Value] = dataclasses.field(default_factory=list)
+    needs_chain: bool = False  # It stands for a kernel, because XLA would be slow.
+
+    @functools.cached_property
+    def sources(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(s for value in self.operands for s in value.sources))
+
+
+def has_products(jaxpr: Jaxpr) -> bool:
+    """Whether it calls a kernel of ours, and has another product to join that with."""
+    found = [
+        inner.primitive
+        for eqn in jaxpr.eqns
+        for inner in (eqn, *jax_compat.equations_inside(eqn))
+        if inner.primitive in (op_p, shortcut_p, jax.lax.dot_general_p)
+    ]
+    return len(found) > 1 and (op_p in found or shortcut_p in found)
+
+
+def _stays_slice(op: Op) -> bool:
+    """A chain writes a slice in place, and needs no list of rows for that."""
+    is_slice = isinstance(op, RowUpdate) and op.update.is_slice
+    return is_slice and len(op.result) <= roles.MAX_RANK
+
+
+def _lowered(what: Op | Routes, avals: Sequence[Any]) -> Any:
+    """The jaxpr of one of our primitives, on one CPU device."""
+
+    def run(*arrays: Any) -> Any:
+        if isinstance(what, Routes):
+            return what.route(is_fast=True)(*arrays)
+        operands = what.named(arrays)
+        if _stays_slice(what) or not policy.decide(what, operands, "cpu").native:
+            return what.formula(operands)
+        with ffi.for_cpu():
+            return what.native(operands)
+
+    return jax.make_jaxpr(run)(*avals)
+
+
+def _is_inlined(eqn: JaxprEqn, kind: str) -> bool:
+    if kind == "jit":
+        return jax_compat.is_plain_jit(eqn)
+    if kind == "checkpoint":
+        return not jax_compat.is_behind_barrier(eqn)
+    return kind in ("custom_jvp", "custom_vjp", "closed_call")
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._known: dict[Any, list[Value]] = {}
+        self._lowered = functools.cache(_lowered)
+
+    def run(self, function: Any, inputs: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = jax_compat.opened(function)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        values |= {v: Value(v.aval, array=c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [self._literal(a) if isinstance(a, Literal) else values[a] for a in atoms]
+
+        for eqn in jaxpr.eqns:
+            values.update(zip(eqn.outvars, self._add(eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def _literal(self, atom: Literal) -> Value:
+        value = Value(atom.aval, array=atom.val, is_literal=roles.is_scalar(atom.aval))
+        if not value.is_literal:
+            return value
+        key = atom.aval, np.asarray(atom.val, atom.aval.dtype).tobytes()
+        return self._known.setdefault(key, [value])[0]
+
+    def _add(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        kind = jax_compat.kind(eqn)
+        if eqn.primitive is mark_p:
+            return operands[len(operands) - len(eqn.outvars) :]
+        if eqn.primitive in (op_p, shortcut_p):
+            (what,), first = eqn.params.values(), len(self.nodes)
+            results = self.run(self._lowered(what, tuple(a.aval for a in eqn.invars)), operands)
+            for node in self.nodes[first:] if _stays_slice(what) else ():
+                node.needs_chain = node.role is Role.UPDATE
+            return results
+        if _is_inlined(eqn, kind):
+            return self.run(jax_compat.functions(eqn)[0], operands)
+
+        role = roles.role_of(eqn)
+        if role is Role.DOT:
+            operands = [self._as_view(operand) for operand in operands]
+        return self._node(eqn, role, operands)
+
+    def _as_view(self, value: Value) -> Value:
+        """A product reads either layout, so even a large transposition is free for it."""
+        maker = value.maker
+        if maker is None or maker.role or jax_compat.kind(maker.eqn) != "transpose":
+            return value
+        return self._node(maker.eqn, Role.VIEW, maker.operands)[0]
+
+    def _node(self, eqn: JaxprEqn, role: Role | None, operands: list[Value]) -> list[Value]:
+        node = Node(eqn, role, operands)
+        node.results = [Value(var.aval, node) for var in eqn.outvars]
+        # Each layer of an unrolled model computes the same mask, and the same place in its cache.
+        if role not in (None, Role.CALL) or jax_compat.kind(eqn) == "iota":
+            key = jax_compat.identity(eqn), *operands
+            if (known := self._known.setdefault(key, node.results)) is not node.results:
+                return known
+        _ = node.sources  # Asked for in order, these take no recursion.
+        self.nodes.append(node)
+        return node.results
+
+
+def flatten(function: Any, arrays: Sequence[Any]) -> tuple[list[Node], list[Value]]:
+    """The nodes that lead to the function's results, in order, and those results."""
+    flattener = _Flattener()
+    results = flattener.run(function, [Value(jax.typeof(a), array=a) for a in arrays])
+    wanted, kept = set(results), []
+    for node in reversed(flattener.nodes):
+        if not wanted.isdisjoint(node.results):
+            kept.append(node)
+            wanted.update(node.operands)
+    return kept[::-1], results

@@ -1,0 +1,125 @@
+"""Marks a function's results, so that the lowering can compute them again in chains.
+
+The function stays in the jaxpr as it was. The mark takes its arguments and its results, and returns
+those results. So every transformation sees ordinary equations, and a rule has only to step aside.
+Where chains are lowered in place of the results, XLA drops the equations that computed those.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jax_biasfc._base import jax_compat
+from jax_biasfc._rewrite.chains import nodes, partition
+from jax_biasfc._runtime import policy
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Region:
+    """Holds the jaxpr where JAX neither prints nor searches it a second time."""
+
+    jaxpr: Jaxpr
+
+    def __str__(self) -> str:
+        return f"{len(self.jaxpr.eqns)} equations"
+
+
+def _plain(*values: Any, region: _Region) -> list[Any]:
+    return list(values[len(region.jaxpr.invars) :])
+
+
+def _is_ordinary(jaxpr: Jaxpr) -> bool:
+    """Whether computing it twice is harmless, and its arrays have fixed shapes and no mesh."""
+    for eqn in jaxpr.eqns:
+        for inner in (eqn, *jax_compat.equations_inside(eqn)):
+            if inner.effects or jax_compat.is_high(inner) or inner.primitive.name == "shard_map":
+                return False
+    variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    return all(
+        isinstance(aval, jax.core.ShapedArray)
+        and aval.sharding.mesh.empty
+        and all(isinstance(size, int) for size in aval.shape)
+        for aval in {var.aval for var in variables}
+    )
+
+
+def run_marked(function: ClosedJaxpr) -> list[Array]:
+    """Evaluates a function of no arguments, and marks its results if chains might pay."""
+    results = core.jaxpr_as_fun(function)()
+    jaxpr, consts = jax_compat.constants_first(function)
+    if not (policy.may_chain() and nodes.has_products(jaxpr) and _is_ordinary(jaxpr)):
+        return results
+    given = set(jaxpr.invars)
+    is_made = [isinstance(atom, Var) and atom not in given for atom in jaxpr.outvars]
+    places = list(itertools.compress(range(len(results)), is_made))
+    jaxpr, is_read = partial_eval.dce_jaxpr(jaxpr, is_made)
+    operands = [*itertools.compress(consts, is_read), *(results[i] for i in places)]
+    marked = nodes.mark_p.bind(*operands, region=_Region(jaxpr))
+    for i, result in zip(places, marked, strict=True):
+        results[i] = result
+    return results
+
+
+def _jvp(values: Sequence[Any], tangents: Sequence[Any], *, region: _Region) -> Any:
+    return _plain(*values, region=region), _plain(*tangents, region=region)
+
+
+def _transpose(cotangents: Sequence[Any], *values: Any, region: _Region) -> list[Any]:
+    pairs = zip(cotangents, _plain(*values, region=region), strict=True)
+    passed = [g if ad.is_undefined_primal(value) else None for g, value in pairs]
+    return [None] * len(region.jaxpr.invars) + passed
+
+
+def _batch(values: Sequence[Array], dims: Sequence[Any], *, region: _Region) -> Any:
+    count, placed = len(region.jaxpr.invars), _plain(*dims, region=region)
+    function = core.jaxpr_as_fun(ClosedJaxpr(region.jaxpr, ()))
+    try:
+        mapped = jax.make_jaxpr(jax.vmap(function, tuple(dims[:count]), placed))(*values[:count])
+    except ValueError:  # A loop around the mark may map other values than the function does.
+        return _plain(*values, region=region), placed
+    jaxpr, consts = jax_compat.constants_first(mapped)
+    if not _is_ordinary(jaxpr):
+        return _plain(*values, region=region), placed
+    return nodes.mark_p.bind(*consts, *values, region=_Region(jaxpr)), placed
+
+
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    jaxpr, read = partial_eval.dce_jaxpr(eqn.params["region"].jaxpr, used)
+    kept = [*read, *used]
+    smaller = eqn.replace(
+        invars=list(itertools.compress(eqn.invars, kept)),
+        outvars=list(itertools.compress(eqn.outvars, used)),
+        params={"region": _Region(jaxpr)},
+    )
+    return kept, smaller if any(used) else None
+
+
+def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: _Region) -> Any:
+    module, count = ctx.module_context, len(region.jaxpr.invars)
+    context = module.axis_context
+    is_alone = isinstance(context, mlir.ShardingContext) and context.num_devices == 1
+    # An exported program must run without this library.
+    if not is_alone or module.lowering_parameters.for_export:
+        return values[count:]
+
+    def chained(*arrays: Array) -> list[Array]:
+        return partition.run(region.jaxpr, arrays)
+
+    return mlir.lower_fun(chained)(ctx.replace(avals_in=ctx.avals_in[:count]), *values[:count])
+
+
+nodes.mark_p.def_impl(_plain)
+nodes.mark_p.def_abstract_eval(_plain)
+ad.primitive_jvps[nodes.mark_p] = _jvp
+ad.primitive_transposes[nodes.mark_p] = _transpose
+batching.primitive_batchers[nodes.mark_p] = _batch
+partial_eval.dce_rules[nodes.mark_p] = _drop_unused
+mlir.register_lowering(nodes.mark_p, lambda _, *values, region: _plain(*values, region=region))
+mlir.register_lowering(nodes.mark_p, _lower_for_cpu, platform="cpu")

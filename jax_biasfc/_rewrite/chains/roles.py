@@ -1,0 +1,131 @@
+"""Which equations a chain can run, and as fast as XLA would."""
+
+import enum
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jax_biasfc._base import dtypes, jax_compat
+from jax_biasfc._rewrite.chains import operations
+from jax_biasfc._runtime import ffi, policy
+
+# The limits in cpp/row_program.h.
+MAX_RANK, _MAX_REDUCED_WIDTH = 6, 1 << 16
+# The codes of `Type` in cpp/problems.h. A truth value is a byte.
+TYPES = {
+    np.dtype(name): code
+    for name, code in [
+        *(("float32", 0), (jnp.bfloat16, 2), ("float16", 3)),
+        *(("int8", 4), ("int32", 5), ("uint8", 6), ("bool", 6)),
+    ]
+}
+_TARGETS = (
+    *("dense", "interleaved", "scaled", "quantized", "quantized_v2"),
+    *("int8", "int8_zero_points", "set_rows"),
+)
+SAME = ("copy", "copy_p", "name", "stop_gradient")
+
+
+class Role(enum.Enum):
+    VIEW = enum.auto()  # other strides on the same memory
+    MAP = enum.auto()  # elementwise
+    REDUCE = enum.auto()
+    JOIN = enum.auto()  # a concatenation
+    UPDATE = enum.auto()  # a `dynamic_update_slice`
+    CALL = enum.auto()  # a custom call of ours
+    DOT = enum.auto()  # a product that would not pay for a call of its own
+
+
+def is_scalar(aval: Any) -> bool:
+    return _is_held(aval) and not aval.shape
+
+
+def _is_held(aval: Any) -> bool:
+    return getattr(aval, "dtype", None) in TYPES and sum(n != 1 for n in aval.shape) <= MAX_RANK
+
+
+def _width(aval: Any) -> int:
+    """The length of its rows: the last axis that has more than one entry."""
+    return next((size for size in reversed(aval.shape) if size > 1), 1)
+
+
+def _is_last(axes: Any, shape: Any) -> bool:
+    """Whether `axes` are the last of those that have more than one entry, and in their order."""
+    own, every = ([a for a in given if shape[a] > 1] for given in (axes, range(len(shape))))
+    return own == every[len(every) - len(own) :]
+
+
+def _is_gathered(eqn: JaxprEqn, kind: str) -> bool:
+    """Whether the rows of this view would be read an element at a time."""
+    old, *_, new = jax_compat.avals_of(eqn)
+    if kind == "transpose":
+        order = [axis for axis in jax_compat.permutation(eqn) if old.shape[axis] > 1]
+        return not _is_last(order[-1:], old.shape)
+    if kind == "slice" and jax_compat.slice_steps(eqn)[1][-1:] > (2,):
+        return True
+    # It picks one entry of each row. A program takes every other one as fast as all.
+    return kind in jax_compat.SLICES and _width(old) > 2 and _width(new) > 1 and new.shape[-1] == 1
+
+
+def _dot_role(eqn: JaxprEqn) -> Role | None:
+    (x, w, result), dot = jax_compat.avals_of(eqn), jax_compat.dot(eqn)
+    if dot.names_algorithm or not all(dtypes.is_float(a.dtype) for a in (x, w, result)):
+        return None
+    groups, depth = (math.prod(x.shape[a] for a in axes[0]) for axes in (dot.batch, dot.summed))
+    work = policy.ProductWork(
+        groups=groups,
+        rows=x.size // (groups * depth),
+        depth=depth,
+        columns=w.size // (groups * depth),
+        indexed=False,
+        weights=w.dtype.name,
+    )
+    return Role.DOT if policy.joins_chain(work) else None
+
+
+def _is_view(eqn: JaxprEqn, kind: str) -> bool:
+    first, *others = jax_compat.avals_of(eqn)
+    if kind == "convert_element_type":
+        return bool(first.dtype == others[0].dtype)
+    if kind == "reshape":
+        return jax_compat.keeps_order(eqn)
+    if kind == "broadcast_in_dim":
+        return jax_compat.repeated_axes(eqn) is not None
+    if kind == "dynamic_slice":
+        return all(start.dtype == dtypes.INT32 for start in others[:-1])
+    return kind in (*SAME, *jax_compat.SLICES, "squeeze", "transpose")
+
+
+def role_of(eqn: JaxprEqn) -> Role | None:
+    kind, avals = jax_compat.kind(eqn), jax_compat.avals_of(eqn)
+    if not eqn.invars or not eqn.outvars or not all(map(_is_held, avals)):
+        return None
+    if kind == "ffi_call":
+        is_ours = ffi.target_of(jax_compat.custom_call(eqn).target) in _TARGETS
+        return Role.CALL if is_ours and avals[0].size and avals[-1].size else None
+    if not all(aval.size for aval in avals):
+        return None
+    if _is_view(eqn, kind):
+        is_slow = _is_gathered(eqn, kind) and not policy.suits_rows(avals[-1].size, 1)
+        return None if is_slow else Role.VIEW
+    if kind == "dot_general":
+        return _dot_role(eqn)
+    if kind == "dynamic_update_slice":
+        return Role.UPDATE if all(start.dtype == dtypes.INT32 for start in avals[2:-1]) else None
+
+    first, result = avals[0], avals[-1]
+    if kind in operations.FOLDS and dtypes.is_float(first.dtype):
+        width = first.size // result.size
+        fits = 1 < width <= _MAX_REDUCED_WIDTH and first.dtype == result.dtype
+        is_last = _is_last(sorted(jax_compat.reduced_axes(eqn)), first.shape)
+        is_fast = policy.suits_rows(first.size, width if is_last else 1)
+        return Role.REDUCE if fits and is_fast else None
+    if not policy.suits_rows(result.size, _width(result)):
+        return None
+    if kind in ("concatenate", "stack"):
+        is_fast = all(policy.suits_rows(result.size, _width(piece)) for piece in avals[:-1])
+        return Role.JOIN if is_fast and len(eqn.invars) <= 64 else None
+    return Role.MAP if operations.translation(eqn) else None
