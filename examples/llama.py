@@ -111,7 +111,7 @@ def hidden(
     """
     (batch, count), size = tokens.shape, config.head_size
     positions = start + jnp.arange(count)
-    angles = positions[:, None] * np.float32(config.frequencies)
+    angles = positions[:, None] * np.array(config.frequencies, np.float32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
 
     def linear(x: Array, p: Params, name: str) -> Array:
@@ -159,17 +159,25 @@ def hidden(
 
 
 def logits(params: Params, x: Array) -> Array:
-    return dense(x, params.get("head", params["embedding"]))
+    return dense(x, params["head" if "head" in params else "embedding"])
 
 
-def compile_step(config: Config) -> Step:
+def compile_step(config: Config, accelerate: bool = True) -> Step:
     """A function from new tokens to the logits of the next one. It consumes its cache."""
 
     def step(params: Params, tokens: Array, cache: Cache, start: Any) -> tuple[Array, Cache]:
         x, cache = hidden(config, params, tokens, cache, start)
         return logits(params, x[:, -1]), cache
 
-    return jax.jit(bfc.accelerate(step, as_arrays=True), donate_argnames="cache")
+    fun = bfc.accelerate(step, as_arrays=True) if accelerate else step
+    return jax.jit(fun, donate_argnames="cache")
+
+
+def keep_programs_in(folder: Path) -> None:
+    """Turns on JAX's persistent compilation cache. Call it before anything is compiled."""
+    jax.config.update("jax_compilation_cache_dir", str(folder.expanduser()))
+    # By default JAX keeps only what took a second to compile, which a scanned model may not.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def generate(
@@ -180,9 +188,10 @@ def generate(
     *,
     temperature: float = 0.0,
     seed: int = 0,
+    accelerate: bool = True,
 ) -> Iterator[int]:
     """Yields up to `count` tokens after `prompt`: the likeliest, or with a temperature a sample."""
-    tokens = list(prompt) or [config.start_token]
+    tokens: list[Any] = list(prompt) or [config.start_token]
     if None in tokens:
         raise ValueError("This model has no start token, so it needs a prompt")
     if count < 0 or len(tokens) + count > config.max_length:
@@ -192,7 +201,7 @@ def generate(
         )
     if not temperature >= 0:
         raise ValueError(f"The temperature must be 0 or more; got {temperature}")
-    step, random = compile_step(config), np.random.default_rng(seed)
+    step, random = compile_step(config, accelerate), np.random.default_rng(seed)
     cache, start = empty_cache(config, params, 1, len(tokens) + count), 0
     for _ in range(count):
         found, cache = step(params, np.array([tokens], np.int32), cache, start)
@@ -207,6 +216,7 @@ def generate(
 
 # Its files.
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 # Our name for each layer, Hugging Face's, and GGUF's.
 LAYERS = {
@@ -267,7 +277,7 @@ def folder_config(keys: dict[str, Any]) -> Config:
         limits = rope["low_freq_factor"], rope["high_freq_factor"]
         turns *= np.interp(rounds, limits, (1 / rope["factor"], 1))
     window = keys.get("use_sliding_window", True) and keys.get("sliding_window")
-    stops = keys.get("eos_token_id")
+    stops: Any = keys.get("eos_token_id")
     return Config(
         kv_heads=keys.get("num_key_value_heads") or heads,
         frequencies=tuple(turns.tolist()),
@@ -336,8 +346,8 @@ def sentence_pieces(keys: dict[str, Any], vocabulary: dict[str, int]) -> dict[st
     pieces = sorted(vocabulary, key=lambda piece: -keys["scores"][vocabulary[piece]])
     pairs = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
     merges = [pair for pair in pairs if all(half in vocabulary for half in pair)]
-    steps = [{"type": "Prepend", "prepend": "▁"}] if keys.get("add_space_prefix", True) else []
-    steps.append({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})
+    prefix = [{"type": "Prepend", "prepend": "▁"}] if keys.get("add_space_prefix", True) else []
+    steps = [*prefix, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
     spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
     unknown = keys["tokens"][keys.get("unknown_token_id", 0)]
     return {
@@ -419,18 +429,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Stream text from a Llama-family model.")
     add = parser.add_argument
     add("prompt", nargs="?", default="The fastest way to multiply two matrices is")
-    add(
-        "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a GGUF file, a folder, or a name on the hub",
-    )
+    add("--model", default=MODEL, help="a GGUF file, a folder, or a name on the hub")
     add("--tokenizer", type=Path, help="a tokenizer.json, in place of the model's own")
     add("--tokens", default=100, type=int, help="how many to write, at most")
     add("--temperature", default=0.0, type=float, help="0 takes the likeliest token")
     add("--seed", default=0, type=int)
     add("--scan", action="store_true", help="scan over the blocks, which compiles sooner")
     add("--quantize-activations", action="store_true", help="as llama.cpp does; it is faster")
+    add("--cache", type=Path, metavar="DIR", help="keep compiled programs here, for later runs")
     args = parser.parse_args(argv)
+    if args.cache:
+        keep_programs_in(args.cache)
 
     times = []
     try:

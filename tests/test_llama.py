@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from files import FIXTURES, values
 from helpers import compile_quickly, kernels_in, run
+from processes import python
 
 import jax_biasfc as bfc
 
@@ -66,3 +67,22 @@ def test_the_command_writes_the_likeliest_token(capsys):
     with pytest.raises(SystemExit):
         llama.main(["--model", str(path), "--tokens", "9999"])
     assert "The model holds 2048 tokens" in capsys.readouterr().err
+
+
+COUNTING_CACHE_EVENTS = """
+import runpy, sys
+import jax
+
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+"""
+
+
+def test_a_second_run_finds_every_program_in_the_cache(tmp_path):
+    options = "--model", MIXED, "--tokens", 2, "--cache", tmp_path / "programs"
+    command = "-P", "-c", COUNTING_CACHE_EVENTS, SPEC.origin, *options
+    (text, hits, misses), second = (python(*command).rsplit(maxsplit=2) for _ in range(2))
+    assert list((tmp_path / "programs").glob("jit_step*"))
+    assert second == [text, str(int(hits) + int(misses)), "0"]
