@@ -11,9 +11,10 @@ from statistics import median
 from time import perf_counter
 
 from . import machine, pages, report
-from .peers import SAVED, Races, floors, process
+from .peers import SAVED, Races, floors
 from .results import RACES, Cell, Figure, Filters, Timing
 from .tasks import BITS, LAYOUTS
+from .timing import process
 
 # Suites with no peer but jax.numpy, and their modules.
 OWN = {"parity": "parity", "sweep": "sweep", "memory": "memory", "compile": "compile_time"}

@@ -1,4 +1,4 @@
-"""Whole language models: tokens a second beside plain JAX and llama.cpp, and GPT-2's perplexity.
+"""Whole language models: tokens a second beside plain JAX, and GPT-2's perplexity.
 
 Run `python -m benchmarks.language_models` from the repository root on an idle machine. It needs
 the llama extra, and downloads GPT-2 once. With `--write`, each suite goes into the docs as soon as
@@ -8,7 +8,6 @@ it has finished.
 import argparse
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from pydoc_data.topics import topics
 from time import perf_counter
 from typing import Any
@@ -29,7 +28,7 @@ from .timing import paired
 # The batch, and the tokens in a step.
 CASES = {"batch-1": (1, 1), "batch-8": (8, 1), "prompt-128": (1, 128)}
 TITLES = {"batch-1": "batch 1", "batch-8": "batch 8", "prompt-128": "a prompt of 128 tokens"}
-SUITES = ("gpt2", "perplexity", "llama.cpp", "llama", "training")  # Each has a place in the docs.
+SUITES = ("gpt2", "perplexity", "llama", "training")  # Each has a place in the docs.
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = llama.Config(kv_heads=3, frequencies=tuple(llama.frequencies(1e5, 64).tolist()))
 
@@ -121,7 +120,7 @@ def _rises(perplexities: dict[str, tuple[int, float]]) -> dict[str, str]:
     return {w: f"{p / exact - 1:+.1%}" * (w != "float32") for w, (_, p) in perplexities.items()}
 
 
-def _headline(rates: dict[str, float], perplexities: dict[str, tuple[int, float]]) -> str:
+def _summary(rates: dict[str, float], perplexities: dict[str, tuple[int, float]]) -> str:
     title = "GPT-2, decoding at batch 1"
     speeds = {weights: f"{rates[weights] / rates['plain']:.1f}x" for weights in FORMATS}
     return pages.table(
@@ -169,12 +168,6 @@ class Suites:
         if suite in ("gpt2", "llama"):
             title, cases = ("GPT-2", CASES) if suite == "gpt2" else ("Llama-style", ["batch-1"])
             return _speeds(title, {c: self._race(suite, c) for c in self.arguments.cases or cases})
-        if suite == "llama.cpp":
-            from . import llama_cpp  # Only this suite needs the gguf package.
-
-            paths = self.arguments.gguf
-            measures = {path.name: functools.partial(llama_cpp.measure, path) for path in paths}
-            return llama_cpp.text([self._part(*pair) for pair in measures.items()])
         if suite == "training":
             rows = [
                 {"Weights": weights} | {tokens: f"{ratio:.2f}" for tokens, ratio in row.items()}
@@ -191,33 +184,25 @@ class Suites:
 
     def publish(self, suite: str, text: str) -> None:
         command, facts = "benchmarks.language_models --write", self.record["facts"]
-        pages.publish(suite, text, command + " --gguf FILES" * (suite == "llama.cpp"), facts)
+        pages.publish(suite, text, command, facts)
         parts = [self.record.get(name) for name in ("gpt2, batch-1", "perplexity")]
         if parts[0] and parts[1]:
-            pages.publish("headline", _headline(parts[0], parts[1]), command, facts)
+            pages.publish("gpt2 summary", _summary(parts[0], parts[1]), command, facts)
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.language_models", description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, help="all, unless told; llama.cpp needs --gguf")
+    add("--suites", nargs="+", choices=SUITES, default=SUITES, help="all, unless told")
     add("--cases", nargs="+", choices=list(CASES), help="llama: batch-1 unless told")
     add("--model", help=f"a folder or a hub name, in place of {GPT2}")
-    add("--gguf", nargs="+", type=Path, help="one model's files, to run beside llama-bench")
     add("--write", action="store_true", help=pages.WRITE_HELP)
     add("--resume", action="store_true", help=pages.RESUME_HELP)
     arguments = parser.parse_args()
-    arguments.suites = arguments.suites or [s for s in SUITES if s != "llama.cpp" or arguments.gguf]
-    if "llama.cpp" in arguments.suites and not arguments.gguf:
-        parser.error("the llama.cpp suite needs --gguf")
     if arguments.write and (arguments.cases or arguments.model):
         parser.error("--write publishes whole suites, so it takes neither --cases nor --model")
     if arguments.resume and not arguments.write:
         parser.error("--resume needs --write")
-    if arguments.gguf:
-        from . import llama_cpp
-
-        llama_cpp.check(arguments.gguf)
     for suite in arguments.suites if arguments.write else ():
         pages.holding(suite)
     return arguments

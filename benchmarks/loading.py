@@ -6,10 +6,8 @@ Each file is loaded from the page cache, by a process of its own.
 
 import argparse
 import json
-import multiprocessing
 import re
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -22,6 +20,7 @@ from safetensors.numpy import save_file
 import jax_biasfc as bfc
 
 from . import pages
+from .timing import new_process
 
 N, K, GROUP = 14336, 4096, 128  # the larger matrices of an 8B Llama
 FOLDERS = ("gptq", "gptq-desc_act", "awq", "compressed-tensors")
@@ -36,6 +35,10 @@ def _write_gguf(path: Path, kind: str, size: float) -> None:
     writer = gguf.GGUFWriter(path, "random")
     for index in range(max(round(size / data.nbytes), 1)):
         writer.add_tensor(str(index), data, raw_dtype=code)
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -84,7 +87,7 @@ def measure(kind: str, size: float) -> tuple[int, float, int, int]:
         path = Path(folder, "model")
         (_write_folder if kind in FOLDERS else _write_gguf)(path, kind, size)
         stored = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with new_process() as process:
             return stored, *process.submit(_load, path).result()
 
 

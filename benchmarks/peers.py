@@ -7,11 +7,8 @@ machine drifts within seconds. Only the medians of those turns are reported.
 
 import json
 import math
-import multiprocessing
 from collections.abc import Container, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -19,7 +16,7 @@ from typing import NamedTuple
 from .machine import read_bandwidth
 from .results import Figure, Filters, Timing
 from .tasks import BITS, FLOATS, Task, tasks
-from .timing import Times, forget, race, turn
+from .timing import Times, forget, process, race, turn
 
 # Usually the fastest first, so that the slow spellings of the rest are dropped early.
 PEERS = ("onnxruntime", "torch", "jnp", "numpy")
@@ -28,11 +25,6 @@ ROUNDS = 5
 FINALISTS = 3  # At most, and only those within CLOSE of the fastest.
 CLOSE = 1.35
 BANDWIDTH_SHARE = {"f32": 0.85, "bf16": 0.85, "q8a": 0.75, "q4a": 0.75, "i8": 0.75}
-
-
-@cache
-def process(name: str) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def _entrants(task: Task) -> Iterator[tuple[str, Task]]:

@@ -1,14 +1,17 @@
 """The clock: rotating weights, a race among one library's spellings, and paired timing."""
 
+import argparse
 import importlib
 import itertools
 import math
+import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from statistics import median
 from time import perf_counter, process_time, sleep
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +26,7 @@ WARM_UP_SECONDS = 0.04
 
 # A call runs some layers to completion and returns the result of each.
 Call = Callable[[], Sequence[Any]]
+Side = TypeVar("Side")
 
 
 @dataclass
@@ -83,6 +87,43 @@ def paired(
     return base * median(a / b for a, b in pairs), base
 
 
+def in_turns(
+    measure: Callable[[Side], Any], sides: Sequence[Side], rounds: int, seconds: float = 0
+) -> dict[Side, Any]:
+    """Each side's median, over at least `rounds` and `seconds` in which they take turns.
+
+    A measurement is a number or a tuple of them.
+    """
+    samples: dict[Side, list[Any]] = {side: [] for side in sides}
+    done, end = 0, perf_counter() + seconds
+    while done < rounds or perf_counter() < end:
+        for side in sides[:: -1 if done % 2 else 1]:
+            samples[side].append(measure(side))
+        done += 1
+    return {side: np.median(values, axis=0).tolist() for side, values in samples.items()}
+
+
+def add_rounds(parser: argparse.ArgumentParser) -> None:
+    """Adds the option that says how many rounds `in_turns` runs."""
+
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"must be 1 or more; got {text}")
+        return int(text)
+
+    parser.add_argument("--rounds", type=count, default=3, help="turns for each side; 3 by default")
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@cache
+def process(name: str) -> ProcessPoolExecutor:
+    """The process of that name, which lives for the whole run."""
+    return new_process()
+
+
 def _layer_seconds(call: Call) -> float:
     start = perf_counter()
     layers = len(call())
@@ -113,6 +154,14 @@ def settle() -> None:
             return
 
 
+def steady(call: Call) -> float:
+    """Seconds for each of the call's results, once it is warm. The cores are left idle."""
+    warm_up(call)
+    seconds = _repeat(call)
+    settle()
+    return seconds
+
+
 @lru_cache(maxsize=2)  # A library enters a cell in two formats at the most.
 def _spellings(library: str, task: Task) -> dict[str, Spelling]:
     module = importlib.import_module(f".contenders.{library}", __package__)
@@ -128,10 +177,7 @@ def turn(library: str, task: Task, rows: int, name: str, layers: int, first: boo
     if first:
         _calls[key] = _spellings(library, replace(task, rows=()))[name].build(rows, layers)
         _calls[key]()
-    warm_up(_calls[key])
-    seconds = _repeat(_calls[key])
-    settle()
-    return seconds
+    return steady(_calls[key])
 
 
 # Seconds a weight, by (spelling, format, rows), of spellings that lost badly on a smaller layer.
