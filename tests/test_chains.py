@@ -172,7 +172,7 @@ def block(x, cache, w, at):
 
 def block_args(dtype=jnp.float32):
     w = {name: normal(WIDTH, WIDTH, seed=i) for i, name in enumerate("qko")}
-    return normal(1, WIDTH), normal(4, 32, WIDTH // 4, dtype=dtype), w, np.int32(5)
+    return normal(1, WIDTH), normal(4, 32, WIDTH // 4, dtype=dtype).copy(), w, np.int32(5)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -242,6 +242,32 @@ def test_what_no_chain_can_run_lies_between_two():
     program = compiled(fun, *args)
     assert sorted(chains_in(program)) == ["dense dense", "dense rows dense"]
     assert_close(program(*args), fun(*args))
+
+
+@pytest.mark.parametrize("side", ["operands", "results"])
+def test_temporaries_do_not_pile_up_around_a_chain(side):
+    def fun(weights, x):
+        totals = []
+        for w in weights:
+            x = x @ (jnp.sin(w) if side == "operands" else w)
+            totals.append(jnp.sin(x[0, :, None] * x).sum() if side == "results" else 0)
+        return x, totals
+
+    weights = [jax.ShapeDtypeStruct((1024, 1024), np.float32)] * 12
+    program = compiled(fun, weights, np.ones((1, 1024), np.float32))
+    assert max(steps.count("dense") for steps in chains_in(program)) <= 3
+
+
+def test_large_norms_pay_for_a_chain_of_products_that_xla_would_keep():
+    def fun(w, x, norm=jax.nn.softmax):
+        return norm(x @ w) @ w
+
+    w, x = normal(WIDTH, WIDTH), normal(256, WIDTH)
+    program = compiled(fun, w, x)
+    assert chains_in(program) == ["dense rows dense"]
+    assert_close(program(w, x), fun(w, x))
+    assert not kernels_in(compiled(fun, w, x[1:]))
+    assert not kernels_in(compiled(functools.partial(fun, norm=jnp.tanh), w, x))
 
 
 def test_one_product_is_no_chain():

@@ -1,5 +1,6 @@
 // Runs the steps of a chain in order, and cuts its row programs into tiles.
 
+#include <algorithm>
 #include <type_traits>
 
 #include "cpu/arithmetic.h"
@@ -14,15 +15,24 @@ namespace {
 constexpr int64_t kTileElements = 1024;
 constexpr int kWidestVector = 16;
 
+bool LoadsTransposed(const RowProgram& p) {
+  return std::any_of(p.instructions, p.instructions + p.length, [&](const Instruction& i) {
+    if (i.operation != Operation::kLoad) return false;
+    const int64_t* const last = p.accesses[i.from[0]].strides + p.rank - 1;
+    return last[0] > 2 && last[-1] == 1;
+  });
+}
+
 }  // namespace
 
 void Run(const RowProgram& p, const Kernels& kernels, Pool& pool) {
   const int last = p.rank - 1;
   int64_t sizes[kMaxRowRank], counts[kMaxRowRank];  // of a tile, and of tiles, along each axis
   for (int axis = 0; axis < last - 1; ++axis) sizes[axis] = 1;
-  sizes[last] = p.reduces ? p.shape[last] : Min(p.shape[last], kTileElements);
+  const int64_t fewest_rows = LoadsTransposed(p) ? kWidestVector : 1;
+  sizes[last] = p.reduces ? p.shape[last] : Min(p.shape[last], kTileElements / fewest_rows);
   const int64_t padded = RoundUp(sizes[last], kWidestVector);
-  sizes[last - 1] = Clamp(kTileElements / padded, 1, p.shape[last - 1]);
+  sizes[last - 1] = Min(RoundUp(Max(kTileElements / padded, 1), fewest_rows), p.shape[last - 1]);
   int64_t tiles = 1;
   for (int axis = 0; axis <= last; ++axis) {
     tiles *= counts[axis] = CeilDiv(p.shape[axis], sizes[axis]);

@@ -14,7 +14,8 @@ struct Strides {
 
   Strides(const int64_t (&shape)[3], bool may_repeat, Random& random) {
     int64_t next = random.Pick({1, 1, 1, 2, 3});
-    for (int axis = 2; axis >= 0; --axis) {
+    const int last = random.OneIn(4) ? 1 : 2;  // the axis that lies last in memory
+    for (int axis : {last, 3 - last, 0}) {
       each[axis] = may_repeat && random.OneIn(5) ? 0 : next;
       next = next * shape[axis] + random.Between(0, 2);
       size += each[axis] * (shape[axis] - 1);
@@ -155,7 +156,7 @@ void SweepRows(Checker& checker) {
     for (int64_t width : {1, 3, 8, 15, 16, 17, 32, 63, 64, 65, 200, 1024, 1030, 2100}) {
       CheckRows(checker, operation, 1 + (i + width) % 5, width);
     }
-    CheckRows(checker, operation, 150, 48);
+    CheckRows(checker, operation, 150, 70);
   }
 }
 

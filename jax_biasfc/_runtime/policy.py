@@ -12,7 +12,7 @@ The facts arrive in stages, and each stage has its function here:
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol
 
 import jax
@@ -40,6 +40,7 @@ _BEYOND_CACHE = 1 << 21  # This many weights come from memory at every call.
 _LONG_SIDE = 2048  # A matrix with both sides this long gains from prefetching at any row count.
 _FEW_ENTRIES = 1 << 12  # One at a time, these take no longer than it does to leave a chain.
 _WIDE_ROW = 16  # A row of this many entries fills a vector.
+_CROSSING_BYTES = 4 << 20  # So much still lies in a cache when its turn comes.
 _FRESH_BYTES = 32 << 20  # From this size on, malloc maps new pages for every array.
 
 
@@ -248,15 +249,26 @@ def may_chain() -> bool:
     return default_platform() == "cpu" and jax.sharding.get_abstract_mesh().empty
 
 
-def pays_for_chain(calls: int, small_products: int) -> bool:
-    """Around a single product, a chain would only do what XLA's two fusions do."""
-    return calls > 0 and calls + small_products > 1
+def pays_for_chain(calls: int, dots: Sequence[ProductWork], reduces: bool) -> bool:
+    """For a chain of these kernels' calls, and of `dots`, which alone would be left to XLA.
+
+    Around one product, a chain would only do what XLA's two fusions do. With no call to save, its
+    gain is in norms and softmaxes, if those are large.
+    """
+    large = sum(work.groups * work.rows * work.columns >= _SMALL_WIDE for work in dots)
+    return calls + len(dots) > 1 and (calls > 0 or (reduces and large > 1))
 
 
 def joins_chain(work: ProductWork) -> bool:
     """Whether a chain takes a product that has no call of its own, sooner than end there."""
-    import os
-    return work.groups * work.depth * work.columns < _SMALL_WIDE or "ALLDOTS" in os.environ
+    if work.groups * work.rows * work.depth * work.columns < _SMALL_WIDE * _WIDE_ROW:
+        return True
+    return work.weights == "float32" and work.depth >= _WIDE_ROW
+
+
+def ends_chain(total: int, largest: int) -> bool:
+    """For the bytes of the temporaries that pass between a chain and XLA, which all exist at once."""
+    return total - largest > _CROSSING_BYTES
 
 
 def suits_rows(entries: int, width: int) -> bool:

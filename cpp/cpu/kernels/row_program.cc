@@ -154,10 +154,23 @@ class Interpreter {
   __attribute__((noinline)) void Read(const Element* data, Window from) {
     const Result to = Write(from.stride, from.step);
     const int64_t whole = tile_.columns / kCount * kCount;
+    // An array that is transposed is read in squares.
+    const int64_t squared = from.stride == 1 && from.step > 2 ? to.rows / kCount * kCount : 0;
+    for (int64_t row = 0; row < squared; row += kCount) {
+      for (int64_t i = 0; i < whole; i += kCount) {
+        const Element* const x = data + from.offset + row + i * from.step;
+        F32 square[kCount];
+        BFC_UNROLL for (int j = 0; j < kCount; ++j) square[j] = LoadWords(x + j * from.step);
+        Transpose(square);
+        BFC_UNROLL for (int j = 0; j < kCount; ++j) {
+          Store(to.data + (row + j) * to.stride + i, square[j]);
+        }
+      }
+    }
     for (int64_t row = 0; row < to.rows; ++row) {
       const Element* const x = data + from.offset + row * from.stride;
       float* const out = to.data + row * to.stride;
-      int64_t i = 0;
+      int64_t i = row < squared ? whole : 0;
       if (from.step == 1) {
         for (; i < whole; i += kCount) Store(out + i, LoadWords(x + i));
       } else if (from.step == 2) {  // as when the pairs of a rotation are neighbours

@@ -61,6 +61,9 @@ def _merged(shape: Sequence[int], arrays: Sequence[Strided], keeps_last: bool) -
         if axes and not is_kept and axes[-1][1:] == [stride * size for stride in strides]:
             size *= axes.pop()[0]
         axes.append([size, *strides])
+    # A tile spans the last two axes. If an array is transposed, one of them is that of its rows.
+    turned = [i for last in axes[-1:] for i, stride in enumerate(last) if i and stride > 2]
+    axes[:-1] = sorted(axes[:-1], key=lambda axis: any(axis[i] == 1 for i in turned))
     return [[1] + [0] * len(arrays)] * (2 - len(axes)) + axes
 
 

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 from jax_biasfc._base import jax_compat
 from jax_biasfc._primitive.op import Op, op_p
 from jax_biasfc._primitive.row_update import RowUpdate
-from jax_biasfc._rewrite.chains import roles
+from jax_biasfc._rewrite.chains import operations, roles
 from jax_biasfc._rewrite.chains.roles import Role
 from jax_biasfc._rewrite.shortcut import Routes, shortcut_p
 from jax_biasfc._runtime import ffi, policy
@@ -50,15 +50,15 @@ class Node:
         return tuple(dict.fromkeys(s for value in self.operands for s in value.sources))
 
 
-def has_products(jaxpr: Jaxpr) -> bool:
-    """Whether it calls a kernel of ours, and has another product to join that with."""
-    found = [
-        inner.primitive
-        for eqn in jaxpr.eqns
-        for inner in (eqn, *jax_compat.equations_inside(eqn))
-        if inner.primitive in (op_p, shortcut_p, jax.lax.dot_general_p)
-    ]
-    return len(found) > 1 and (op_p in found or shortcut_p in found)
+def may_pay(jaxpr: Jaxpr) -> bool:
+    """Whether a chain would pay if it took all the function's products. It is quick to tell."""
+    every = [inner for eqn in jaxpr.eqns for inner in (eqn, *jax_compat.equations_inside(eqn))]
+    dots = [eqn for eqn in every if jax_compat.kind(eqn) == "dot_general" and roles.role_of(eqn)]
+    return policy.pays_for_chain(
+        sum(eqn.primitive in (op_p, shortcut_p) for eqn in every),
+        list(map(roles.dot_work, dots)),
+        any(jax_compat.kind(eqn) in operations.FOLDS for eqn in every),
+    )
 
 
 def _stays_slice(op: Op) -> bool:
@@ -128,23 +128,10 @@ class _Flattener:
         if _is_inlined(eqn, kind):
             return self.run(jax_compat.functions(eqn)[0], operands)
 
-        role = roles.role_of(eqn)
-        if role is Role.DOT:
-            operands = [self._as_view(operand) for operand in operands]
-        return self._node(eqn, role, operands)
-
-    def _as_view(self, value: Value) -> Value:
-        """A product reads either layout, so even a large transposition is free for it."""
-        maker = value.maker
-        if maker is None or maker.role or jax_compat.kind(maker.eqn) != "transpose":
-            return value
-        return self._node(maker.eqn, Role.VIEW, maker.operands)[0]
-
-    def _node(self, eqn: JaxprEqn, role: Role | None, operands: list[Value]) -> list[Value]:
-        node = Node(eqn, role, operands)
+        node = Node(eqn, roles.role_of(eqn), operands)
         node.results = [Value(var.aval, node) for var in eqn.outvars]
         # Each layer of an unrolled model computes the same mask, and the same place in its cache.
-        if role not in (None, Role.CALL) or jax_compat.kind(eqn) == "iota":
+        if node.role not in (None, Role.CALL) or kind == "iota":
             key = jax_compat.identity(eqn), *operands
             if (known := self._known.setdefault(key, node.results)) is not node.results:
                 return known

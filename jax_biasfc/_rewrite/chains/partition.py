@@ -23,8 +23,9 @@ _ENTERED = ("scan", "while", "cond", "jit")
 
 def _pays(chain: Sequence[Node]) -> bool:
     found = collections.Counter(node.role for node in chain)
+    dots = [roles.dot_work(node.eqn) for node in chain if node.role is Role.DOT]
     needs_chain = any(node.needs_chain for node in chain)
-    return needs_chain or policy.pays_for_chain(found[Role.CALL], found[Role.DOT])
+    return needs_chain or policy.pays_for_chain(found[Role.CALL], dots, Role.REDUCE in found)
 
 
 def _users(every: Sequence[Node], results: Sequence[Value]) -> dict[Value, list[Node | None]]:
@@ -41,12 +42,25 @@ def _users(every: Sequence[Node], results: Sequence[Value]) -> dict[Value, list[
 
 def _earliest_phases(work: Sequence[Node]) -> dict[Any, int]:
     phases: dict[Any, int] = {}
+    # For each chain, the bytes of the values that XLA computes for it, or reads from it.
+    total, largest = collections.Counter[int](), collections.Counter[int]()
+    counted: set[Value] = set()
+    first_open = 0
     for node in work:
         ready = max((phases.get(value.maker, 0) for value in node.sources), default=0)
         is_product = node.role in (Role.CALL, Role.DOT) or node.needs_chain
+        ready = max(ready, first_open) if is_product else ready
         # Other work stays with what it follows, where it needs no trip through memory.
         joins = is_product or (node.role is not None and ready % 2 == 1)
-        phases[node] = ready + (ready % 2 != joins)
+        phases[node] = phase = ready + (ready % 2 != joins)
+        for value in node.sources:
+            if value.maker and (phases[value.maker] - phase) % 2 and value not in counted:
+                counted.add(value)
+                chain = phase if joins else phases[value.maker]
+                total[chain] += (size := value.aval.size * value.aval.dtype.itemsize)
+                largest[chain] = max(largest[chain], size)
+                if policy.ends_chain(total[chain], largest[chain]):
+                    first_open = max(first_open, chain + 1)
     return phases
 
 
@@ -79,7 +93,7 @@ def _evaluate(value: Value) -> Array:
 
 def _chained_body(function: Any) -> Any:
     jaxpr, _ = jax_compat.opened(function)
-    if not nodes.has_products(jaxpr):
+    if not nodes.may_pay(jaxpr):
         return function
     avals = [var.aval for var in jaxpr.invars]
     return jax.make_jaxpr(lambda *arrays: _run(*nodes.flatten(function, arrays)))(*avals)

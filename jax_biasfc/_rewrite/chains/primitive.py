@@ -54,7 +54,7 @@ def run_marked(function: ClosedJaxpr) -> list[Array]:
     """Evaluates a function of no arguments, and marks its results if chains might pay."""
     results = core.jaxpr_as_fun(function)()
     jaxpr, consts = jax_compat.constants_first(function)
-    if not (policy.may_chain() and nodes.has_products(jaxpr) and _is_ordinary(jaxpr)):
+    if not (policy.may_chain() and _is_ordinary(jaxpr) and nodes.may_pay(jaxpr)):
         return results
     given = set(jaxpr.invars)
     is_made = [isinstance(atom, Var) and atom not in given for atom in jaxpr.outvars]

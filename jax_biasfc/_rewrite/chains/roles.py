@@ -36,7 +36,7 @@ class Role(enum.Enum):
     JOIN = enum.auto()  # a concatenation
     UPDATE = enum.auto()  # a `dynamic_update_slice`
     CALL = enum.auto()  # a custom call of ours
-    DOT = enum.auto()  # a product that would not pay for a call of its own
+    DOT = enum.auto()  # a product that alone would be left to XLA
 
 
 def is_scalar(aval: Any) -> bool:
@@ -58,32 +58,18 @@ def _is_last(axes: Any, shape: Any) -> bool:
     return own == every[len(every) - len(own) :]
 
 
-def _is_gathered(eqn: JaxprEqn, kind: str) -> bool:
-    """Whether the rows of this view would be read an element at a time."""
-    old, *_, new = jax_compat.avals_of(eqn)
-    if kind == "transpose":
-        order = [axis for axis in jax_compat.permutation(eqn) if old.shape[axis] > 1]
-        return not _is_last(order[-1:], old.shape)
-    if kind == "slice" and jax_compat.slice_steps(eqn)[1][-1:] > (2,):
-        return True
-    # It picks one entry of each row. A program takes every other one as fast as all.
-    return kind in jax_compat.SLICES and _width(old) > 2 and _width(new) > 1 and new.shape[-1] == 1
-
-
-def _dot_role(eqn: JaxprEqn) -> Role | None:
-    (x, w, result), dot = jax_compat.avals_of(eqn), jax_compat.dot(eqn)
-    if dot.names_algorithm or not all(dtypes.is_float(a.dtype) for a in (x, w, result)):
-        return None
+def dot_work(eqn: JaxprEqn) -> policy.ProductWork:
+    """Its weights' type is the wider one, which XLA multiplies in."""
+    (x, w, _), dot = jax_compat.avals_of(eqn), jax_compat.dot(eqn)
     groups, depth = (math.prod(x.shape[a] for a in axes[0]) for axes in (dot.batch, dot.summed))
-    work = policy.ProductWork(
+    return policy.ProductWork(
         groups=groups,
         rows=x.size // (groups * depth),
         depth=depth,
         columns=w.size // (groups * depth),
         indexed=False,
-        weights=w.dtype.name,
+        weights=max(x.dtype, w.dtype, key=lambda dtype: dtype.itemsize).name,
     )
-    return Role.DOT if policy.joins_chain(work) else None
 
 
 def _is_view(eqn: JaxprEqn, kind: str) -> bool:
@@ -109,10 +95,11 @@ def role_of(eqn: JaxprEqn) -> Role | None:
     if not all(aval.size for aval in avals):
         return None
     if _is_view(eqn, kind):
-        is_slow = _is_gathered(eqn, kind) and not policy.suits_rows(avals[-1].size, 1)
-        return None if is_slow else Role.VIEW
+        return Role.VIEW
     if kind == "dot_general":
-        return _dot_role(eqn)
+        is_plain = not jax_compat.dot(eqn).names_algorithm
+        is_plain &= all(dtypes.is_float(aval.dtype) for aval in avals)
+        return Role.DOT if is_plain and policy.joins_chain(dot_work(eqn)) else None
     if kind == "dynamic_update_slice":
         return Role.UPDATE if all(start.dtype == dtypes.INT32 for start in avals[2:-1]) else None
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jax_biasfc._base import jax_compat
 from jax_biasfc._base.dtypes import DType
@@ -21,6 +22,30 @@ def _same(_: operations.Emit, register: int) -> int:
     return register
 
 
+def _has_rows(array: Strided) -> bool:
+    """Whether a copy of it would move whole rows, and not single entries."""
+    return array.squeezed().strides[-1:] in ((), (1,))
+
+
+class _Factor(NamedTuple):
+    """An operand of a product, in the two orders that a kernel knows. Its batch axes lead."""
+
+    summed_last: Strided
+    summed_first: Strided
+    groups: int
+    count: int  # of rows or columns
+    depth: int
+
+    @classmethod
+    def of(cls, array: Strided, batch: Sequence[int], summed: Sequence[int]) -> "_Factor":
+        free = [axis for axis in range(len(array.shape)) if axis not in (*batch, *summed)]
+        return cls(
+            array.picked([*batch, *free, *summed]),
+            array.picked([*batch, *summed, *free]),
+            *(math.prod(array.shape[axis] for axis in run) for run in (batch, free, summed)),
+        )
+
+
 class _Builder:
     def __init__(self, nodes: Sequence[Node], wanted: Sequence[Value]) -> None:
         self.schedule = Schedule()
@@ -36,6 +61,11 @@ class _Builder:
             else:
                 self._arrays[value] = _fresh(value.aval.dtype, value.aval.shape, value)
         return self._arrays[value]
+
+    def contiguous(self, value: Value) -> Strided:
+        if value not in self._contiguous:
+            self._contiguous[value] = self._made_contiguous(self.array(value))
+        return self._contiguous[value]
 
     def _copy(self, array: Strided) -> Strided:
         copy = _fresh(array.storage.dtype, array.shape)
@@ -100,7 +130,7 @@ class _Builder:
             result = self._overwritable(node)
             self.schedule.compute(_same, [new], result.window(starts, new.shape), overwrites=True)
         elif node.role is Role.DOT:
-            self._dot(node, result)
+            result = self._dot(node)
         else:
             result = self._call(node, result)
         self._arrays[value] = result
@@ -125,33 +155,34 @@ class _Builder:
             self.schedule.compute(_same, [piece], result.window(starts, sizes))
             starts[axis] += sizes[axis]
 
-    def _dot(self, node: Node, result: Strided) -> None:
-        dot, sides = jax_compat.dot(node.eqn), []
-        for value, batch, summed in zip(node.operands, dot.batch, dot.summed, strict=True):
-            array = self.array(value)
-            free = [axis for axis in range(len(array.shape)) if axis not in (*batch, *summed)]
-            counts = [math.prod(array.shape[a] for a in run) for run in (batch, free, summed)]
-            orders = ([*batch, *free, *summed], [*batch, *summed, *free])
-            sides.append((*map(array.picked, orders), counts))
-        # With one column, the result lies the same way if the sides change places.
-        (x, _, (groups, rows, depth)), (nk, kn, (_, columns, _)) = sides[
-            :: -1 if sides[1][2][1] == 1 else 1
+    def _dot(self, node: Node) -> Strided:
+        dot = jax_compat.dot(node.eqn)
+        left, right = map(_Factor.of, map(self.array, node.operands), dot.batch, dot.summed)
+        # A kernel reads its weights in either layout, but `x` in only one. It likes few rows.
+        x, w = sorted(
+            (left, right),
+            key=lambda f: (f.count > 1, f.groups > 1 and not _has_rows(f.summed_last)),
+        )
+        is_nk = w.summed_last.is_contiguous or not (
+            w.summed_first.is_contiguous or _has_rows(w.summed_first)
+        )
+        matrix = (w.count, w.depth) if is_nk else (w.depth, w.count)
+        operands = [
+            self._reshaped(self._made_contiguous(array), (x.groups, *shape))
+            for array, shape in [
+                (x.summed_last, (x.count, x.depth)),
+                (w.summed_last if is_nk else w.summed_first, matrix),
+            ]
         ]
-        # If the weights need a copy, it keeps the axis that lies last.
-        is_nk = nk.is_contiguous or not (kn.is_contiguous or kn.squeezed().strides[-1:] == (1,))
-        x, w = self._made_contiguous(x), self._made_contiguous(nk if is_nk else kn)
-        matrix = (columns, depth) if is_nk else (depth, columns)
-        operands = [self._reshaped(x, (groups, rows, depth)), self._reshaped(w, (groups, *matrix))]
-        flat = self._reshaped(result, (groups, rows, columns))
+        (value,) = node.results
+        flat = _fresh(value.aval.dtype, (x.groups, x.count, w.count))
         attributes = {"transpose_w": is_nk, "activation": 0}
         self.schedule.call(Call("dense", [*operands, None, None], flat, attributes))
+        return self._reshaped(flat if x is left else flat.picked((0, 2, 1)), value.aval.shape)
 
     def _call(self, node: Node, result: Strided) -> Strided:
-        call, operands = jax_compat.custom_call(node.eqn), list[Strided | None]()
-        for value in node.operands:
-            if value.aval.size and value not in self._contiguous:
-                self._contiguous[value] = self._made_contiguous(self.array(value))
-            operands.append(self._contiguous.get(value))
+        call = jax_compat.custom_call(node.eqn)
+        operands = [self.contiguous(value) if value.aval.size else None for value in node.operands]
         if call.is_in_place:
             result = operands[0] = self._overwritable(node)
         self.schedule.call(Call(ffi.target_of(call.target), operands, result, call.attributes))
@@ -169,4 +200,4 @@ def build(nodes: Sequence[Node], wanted: Sequence[Value]) -> tuple[Schedule, lis
     builder = _Builder(nodes, wanted)
     for node in nodes:
         builder.add(node)
-    return builder.schedule, list(map(builder.array, wanted))
+    return builder.schedule, [builder.contiguous(value) for value in wanted]
