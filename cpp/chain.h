@@ -12,7 +12,15 @@
 
 namespace bfc {
 
-using ChainProblem = std::variant<RowProgram, DenseProduct, InterleavedProduct, ScaledProduct,
+// Weights that later steps will read, in that order. They are only prefetched.
+struct ReadAhead {
+  static constexpr int kMost = 4;
+  struct {
+    uintptr_t begin, end;
+  } ranges[kMost] = {};
+};
+
+using ChainProblem = std::variant<ReadAhead, RowProgram, DenseProduct, InterleavedProduct, ScaledProduct,
                                   Int8Product, ZeroPointProduct, QuantizedProduct, RowUpdate>;
 
 struct Chain {

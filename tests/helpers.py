@@ -57,8 +57,9 @@ def kernels_in(program):
 
 
 def chains_in(program):
-    """The steps of each chain in a lowered or compiled program."""
-    return re.findall(r'jax_biasfc_chain\b.*\bsteps = "([\w +]+)"', program.as_text())
+    """The steps of each chain in a lowered or compiled program, less its hints to prefetch."""
+    found = re.findall(r'jax_biasfc_chain\b.*\bsteps = "([\w +]+)"', program.as_text())
+    return [steps.replace("ahead ", "") for steps in found]
 
 
 def assert_kernels(expected, fun, *args):

@@ -3,6 +3,8 @@
 import functools
 import pathlib
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -201,7 +203,9 @@ def test_updates():
         )
 
     args = normal(2, 64, 3, 48, dtype=BF16), normal(2, 3, 48, dtype=BF16), np.int32(-2)
-    assert kernels_in(compiled(bfc.accelerate(fun), *args)) == ["set_rows"] * 4
+    program = compiled(bfc.accelerate(fun), *args)
+    assert kernels_in(program) == ["set_rows"] * 3  # The slice is a row program of their chain.
+    assert not re.search("dynamic-update-slice|scatter[(]", program.as_text())
     check(fun, *args, kernels=["set_rows"])
     check(fun, *args, kernels=[], under=gradient((0, 1)))
 
@@ -306,7 +310,9 @@ def test_codes_that_only_look_alike():
             x @ taken(p, p["rows"] + 1),  # The last group has no scale.
         )
 
-    check(fun, coded_weights(), normal(2, 128), kernels=["scaled"])
+    rows = bfc.explain(fun, coded_weights(), normal(2, 128))
+    assert [row.native for row in rows] == [False, False, False, True]
+    check(fun, coded_weights(), normal(2, 128), kernels=["scaled", "dense"])
 
 
 def test_integer_products_are_exact():

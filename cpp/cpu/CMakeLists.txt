@@ -2,8 +2,8 @@
 
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
-  cores.cc huge_pages.cc memory.cc plan.cc run_cache.cc run_chain.cc run_channelwise.cc
-  run_product.cc shared_matrices.cc targets.cc threads.cc)
+  cores.cc huge_pages.cc memory.cc plan.cc read_ahead.cc run_cache.cc run_chain.cc
+  run_channelwise.cc run_product.cc shared_matrices.cc targets.cc threads.cc)
 target_link_libraries(bfc_cpu PUBLIC bfc_common Threads::Threads)
 
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)

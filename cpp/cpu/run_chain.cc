@@ -6,6 +6,7 @@
 #include "cpu/arithmetic.h"
 #include "cpu/huge_pages.h"
 #include "cpu/memory.h"
+#include "cpu/read_ahead.h"
 #include "cpu/run.h"
 
 namespace bfc::cpu {
@@ -64,6 +65,8 @@ void Run(const Chain& chain, const Kernels& kernels, Pool& pool) {
     if constexpr (std::is_same_v<Problem, DenseProduct> ||
                   std::is_same_v<Problem, QuantizedProduct>) {
       batch.Add(problem);
+    } else if constexpr (std::is_same_v<Problem, ReadAhead>) {
+      FetchWhenIdle(problem);
     } else {
       Run(problem, kernels, pool);
     }

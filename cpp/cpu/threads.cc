@@ -7,6 +7,8 @@
 #include <new>
 #include <thread>
 
+#include "cpu/read_ahead.h"
+
 #if defined(__linux__)
 #include <sched.h>
 #endif
@@ -24,6 +26,8 @@ constexpr int kMaxHelpers = 255;
 // The caller invites this many helpers, and each of them this many more. Waking a thread takes
 // microseconds, so a caller that invited them all would spend longer on that than on its share.
 constexpr int kInvitations = 4;
+// So many waiting helpers read ahead. More would contend for the hint, and lie far from its readers.
+constexpr int kFetchers = 3;
 
 // If no core is idle at the moment that it wakes, as when Python is about to wait for the result,
 // Linux may queue a helper behind its caller, and leave both on that core for milliseconds. So the
@@ -119,7 +123,7 @@ void Help(int number) {
           seat.offer.compare_exchange_strong(expected, nullptr)) {
         return;
       }
-      Relax(spins);
+      if (number >= kFetchers || !FetchSome()) Relax(spins);
     }
   }
 }

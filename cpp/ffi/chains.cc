@@ -98,6 +98,7 @@ class Reader {
 
   ChainProblem Problem(std::string_view name) {
     if (name == "rows") return Rows();
+    if (name == "ahead") return Ahead();
     if (name == "dense") return Call(CheckDense);
     if (name == "quantized") return Call(CheckQuantized);
     if (name == "quantized_v2") return QuantizedProduct(Call(CheckQuantizedV2));
@@ -116,6 +117,15 @@ class Reader {
     buffers_used_ = 0;
     // Braces evaluate their elements in order.
     return std::apply(check, std::tuple<Arguments...>{Argument<Arguments>()...});
+  }
+
+  ReadAhead Ahead() {
+    ReadAhead p;
+    for (int64_t i = 0, count = Word(0, p.kMost); i < count; ++i) {
+      const uintptr_t begin = reinterpret_cast<uintptr_t>(ReadPlace(false).data);
+      p.ranges[i] = {begin, begin + Word(0, 1 << 30)};
+    }
+    return p;
   }
 
   RowProgram Rows() {

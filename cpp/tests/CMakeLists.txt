@@ -17,5 +17,5 @@ target_link_libraries(plan_test PRIVATE bfc_cpu)
 
 # Built from the one source, so that a ThreadSanitizer build need not compile the kernels.
 find_package(Threads REQUIRED)
-add_executable(thread_test thread_test.cc ../cpu/threads.cc)
+add_executable(thread_test thread_test.cc ../cpu/read_ahead.cc ../cpu/threads.cc)
 target_link_libraries(thread_test PRIVATE bfc_common Threads::Threads)

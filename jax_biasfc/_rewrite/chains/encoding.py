@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_biasfc._base import dtypes
-from jax_biasfc._rewrite.chains import roles
+from jax_biasfc._rewrite.chains import read_ahead, roles
 from jax_biasfc._rewrite.chains.nodes import Value
 from jax_biasfc._rewrite.chains.operations import Operation
 from jax_biasfc._rewrite.chains.schedule import Call, Rows, Schedule
@@ -81,6 +81,12 @@ class _Writer:
         for scalar, last, stride in array.starts:
             self.words += [*self._address(scalar), last, stride]
 
+    def ahead(self, vectors: Sequence[Strided]) -> None:
+        self.words.append(len(vectors))
+        for vector in vectors:
+            self._place(vector)
+            self.words.append(vector.shape[0] * vector.storage.dtype.itemsize)
+
     def call(self, call: Call) -> None:
         for array in (*call.operands, call.result):
             if array is None:  # an empty vector
@@ -136,12 +142,16 @@ def call(
     places |= {storage: (i, 0) for i, storage in enumerate(results, len(given))}
     places |= {storage: (len(given) + len(results), at) for storage, at in offsets.items()}
     writer, names = _Writer(places), []
-    for step in schedule.steps:
+    for number, step in enumerate(schedule.steps):
         if isinstance(step, Rows):
             writer.rows(step)
-        for one in step if isinstance(step, list) else ():
+            names.append("rows")
+            continue
+        import os
+        writer.ahead(read_ahead.after(schedule.steps, number) if "NOAHEAD" not in os.environ else [])
+        for one in step:
             writer.call(one)
-        names.append("rows" if isinstance(step, Rows) else "+".join(one.target for one in step))
+        names += ["ahead", "+".join(one.target for one in step)]
 
     shapes = {array.storage: array.shape for array in wanted}
     shapes |= {storage: given[storage].aval.shape for storage in written}

@@ -1,0 +1,47 @@
+"""Tells a chain's waiting threads which weights come next."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from jax_biasfc._rewrite.chains.schedule import Call, Rows
+from jax_biasfc._rewrite.chains.strided import Start, Strided
+
+_MOST_RANGES = 4  # as in cpp/chain.h
+_MOST_BYTES = 768 << 10  # They must still be in a cache when their turn comes.
+# For each target whose second operand is the weights, how many axes one matrix has there.
+_MATRIX_RANKS = {"dense": 2, "quantized": 3, "quantized_v2": 3}
+
+
+def _weights(call: Call, now: int) -> Strided | None:
+    """Those that it will read, as a vector, if they come from outside and step `now` can tell."""
+    if call.target not in _MATRIX_RANKS:
+        return None
+    w, index = call.operands[1], call.operands[-2]
+    if w is None or w.storage.given is None:
+        return None
+    size = whole = math.prod(w.shape)
+    starts = w.starts
+    if index is not None:
+        if math.prod(index.shape) > 1 or index.starts:
+            return None
+        size = math.prod(w.shape[-_MATRIX_RANKS[call.target] :])
+        starts += (Start(index, whole // size - 1, size),)
+    is_known = all(start.scalar.storage.last_write < now for start in starts)
+    return Strided(w.storage, (size,), (1,), w.offset, starts) if is_known else None
+
+
+def _later_calls(steps: Sequence[Rows | list[Call]], now: int) -> Iterator[Call]:
+    for number in range(now + 1, len(steps)):
+        if isinstance(step := steps[number], list):
+            yield from step
+
+
+def after(steps: Sequence[Rows | list[Call]], now: int) -> list[Strided]:
+    """The first weights that are read after step `now`."""
+    found, room = [], _MOST_BYTES
+    for call in itertools.islice(_later_calls(steps, now), _MOST_RANGES):
+        if (w := _weights(call, now)) is not None and room >= w.storage.dtype.itemsize:
+            found.append(w.with_axes([min(w.shape[0], room // w.storage.dtype.itemsize)], [1]))
+            room -= found[-1].shape[0] * w.storage.dtype.itemsize
+    return found
