@@ -5,7 +5,7 @@ option(JAX_BIASFC_CUDA "Build the CUDA kernels too; needs nvcc" OFF)
 option(JAX_BIASFC_PYTHON "Build the Python modules" ON)
 option(JAX_BIASFC_TESTS "Build the C++ tests" OFF)
 option(JAX_BIASFC_WERROR "Treat warnings as errors" OFF)
-option(JAX_BIASFC_EMULATE_AVX512 "For tests: run AVX-512 through SIMDe; VNNI for only that" OFF)
+set(JAX_BIASFC_EMULATE "" CACHE STRING "For tests: x86 features to emulate, with commas between")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -58,6 +58,7 @@ NB_MODULE(_cpu, module) {
   using namespace bfc;
   using namespace nanobind::literals;
   module.attr("jaxlib_version") = BFC_JAXLIB_VERSION;
+  module.attr("has_amx") = cpu::HasAmx();
   kernels = cpu::KernelsOf("portable");  // until `configure` is called
   ffi::DefineHandlers<CpuBackend>(module);
   module.def("targets", [] {

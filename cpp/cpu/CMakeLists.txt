@@ -14,6 +14,9 @@ endif()
 string(REGEX REPLACE "^(AMD64|amd64)$" x86_64 processor "${processor}")
 string(REGEX REPLACE "^arm64$" aarch64 processor "${processor}")
 
+string(REPLACE "," ";" emulated "${JAX_BIASFC_EMULATE}")
+target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATED="${JAX_BIASFC_EMULATE}")
+
 # Sets `flags` to the compiler options that allow `features`, or that emulate them for tests.
 function(bfc_feature_flags features)
   list(TRANSFORM features PREPEND -DBFC_HAS_ OUTPUT_VARIABLE flags)
@@ -22,16 +25,13 @@ function(bfc_feature_flags features)
     list(APPEND flags -march=armv8.2-a+${extensions})
   else()
     foreach(feature IN LISTS features)
-      if(JAX_BIASFC_EMULATE_AVX512 AND feature STREQUAL "avx512vnni")
-        list(APPEND flags -DBFC_EMULATE_VNNI)
-        target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATE_VNNI)
-      elseif(JAX_BIASFC_EMULATE_AVX512 AND NOT JAX_BIASFC_EMULATE_AVX512 STREQUAL "VNNI"
-             AND feature MATCHES "^avx512")
-        # At -O1 and above, GCC takes many minutes to split the wide vectors.
-        list(APPEND flags -DBFC_EMULATE_AVX512 -Wno-psabi -Og)
-        target_compile_definitions(bfc_cpu PRIVATE BFC_EMULATE_AVX512)
-      else()
+      if(NOT feature IN_LIST emulated)
         list(APPEND flags -m${feature})
+      elseif(feature STREQUAL "avx512bw")
+        # At -O1 and above, GCC takes many minutes to split the wide vectors.
+        list(APPEND flags -DBFC_EMULATE_${feature} -Wno-psabi -Og)
+      else()
+        list(APPEND flags -DBFC_EMULATE_${feature})
       endif()
     endforeach()
   endif()
@@ -39,7 +39,7 @@ function(bfc_feature_flags features)
 endfunction()
 
 # Compiles kernels/ once more, for one line of targets.def. The features are the last arguments.
-function(bfc_target name architecture extends floats header tuning)
+function(bfc_target name architecture extends own header tuning)
   if(NOT architecture MATCHES "^(any|${processor})$")
     return()
   endif()
@@ -48,16 +48,31 @@ function(bfc_target name architecture extends floats header tuning)
   set(features_of_${name} ${features} PARENT_SCOPE)
   bfc_feature_flags("${features}")
 
-  add_library(bfc_${name} OBJECT
-    kernels/int8_product.cc kernels/quantized_product.cc kernels/table.cc)
-  if(name STREQUAL floats)
+  # Each part of the kernels is in this target's namespace, or in the one that `extends` found.
+  foreach(part dense floats integers)
+    set(${part}_isa ${${part}_isa_of_${extends}})
+    if(own STREQUAL "all" OR own STREQUAL part)
+      set(${part}_isa ${name})
+    endif()
+    set(${part}_isa_of_${name} ${${part}_isa} PARENT_SCOPE)
+  endforeach()
+
+  add_library(bfc_${name} OBJECT kernels/table.cc)
+  if(name STREQUAL integers_isa)
+    target_sources(bfc_${name} PRIVATE kernels/int8_product.cc kernels/quantized_product.cc)
+  endif()
+  if(name STREQUAL dense_isa)
+    target_sources(bfc_${name} PRIVATE kernels/float_product.cc)
+  endif()
+  if(name STREQUAL floats_isa)
     target_sources(bfc_${name} PRIVATE
-      kernels/channelwise.cc kernels/float_product.cc kernels/interleaved_product.cc
+      kernels/channelwise.cc kernels/interleaved_product.cc
       kernels/scaled_product.cc kernels/tiny_product.cc)
   endif()
   target_link_libraries(bfc_${name} PRIVATE bfc_common)
   target_compile_definitions(bfc_${name} PRIVATE
-    BFC_ISA=${name} BFC_FLOAT_ISA=${floats} BFC_ISA_NAME="${name}"
+    BFC_ISA=${name} BFC_ISA_NAME="${name}"
+    BFC_DENSE_ISA=${dense_isa} BFC_FLOAT_ISA=${floats_isa} BFC_INTEGER_ISA=${integers_isa}
     BFC_ISA_HEADER="cpu/isa/${header}.h" BFC_TUNING=${tuning})
   # Kernels say where they want a fused multiply-add: fc_int8 must round twice.
   target_compile_options(bfc_${name} PRIVATE -ffp-contract=off -fno-exceptions ${flags})

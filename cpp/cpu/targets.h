@@ -10,8 +10,8 @@
 namespace bfc::cpu {
 
 struct Target {
-  std::string_view name, extends, floats;  // as targets.def explains them
-  const Kernels* kernels;                  // null unless this CPU can run them
+  std::string_view name, extends, own;  // as targets.def explains them
+  const Kernels* kernels;               // null unless this CPU can run them
 };
 
 // Those of every architecture, in the table's order.
@@ -19,5 +19,8 @@ const std::vector<Target>& Targets();
 
 // Null if there is no such target, or this CPU cannot run it.
 const Kernels* KernelsOf(std::string_view name);
+
+// Whether the CPU has Intel's matrix units. No kernel uses them, but XLA does.
+bool HasAmx();
 
 }  // namespace bfc::cpu

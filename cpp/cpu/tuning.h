@@ -40,6 +40,12 @@ struct Tuning {
   // The most rows of x that the lane kernel puts in one vector. It is all of a float32 vector's
   // lanes, or 4 where the target's header has SplatQuarter.
   int rows_in_a_vector;
+  // For quantized weights and rounded x: the tile of rounded_strips.h, as rows of x and vectors of
+  // columns. It is for targets that have an instruction for dot products of bytes.
+  Tile rounded_strip = {};
+  // If not zero, streams of weights are prefetched this many bytes ahead, and only as far as L2.
+  // Otherwise they are prefetched into L1, a few lines ahead.
+  int l2_lead = 0;
 };
 
 namespace tuning {
@@ -96,6 +102,25 @@ constexpr Tuning kZen3 = {
     .rows_in_a_vector = 8,
 };
 
+// Not timed on a CPU that takes it. It is Zen 3's, with integer tiles of twelve sums, since a VNNI
+// product has the latency of an FMA and needs no temporary.
+constexpr Tuning kAvxVnni = {
+    .floats = kZen3.floats,
+    .integers = {.outer = {.rows = 3, .width = 4},
+                 .band = {.rows = 2, .width = 4},
+                 .dot = {.rows = 6, .width = 2},
+                 .lane = {.rows = 2, .width = 6},
+                 .panel = {.rows = 2, .width = 4},
+                 .flat = {.rows = 2, .width = 4},
+                 .most_band_rows = 12,
+                 .most_lane_rows = 64},
+    .memory_streams = kZen3.memory_streams,
+    .weak_prefetcher = kZen3.weak_prefetcher,
+    .large_l2 = kZen3.large_l2,
+    .rows_in_a_vector = kZen3.rows_in_a_vector,
+    .rounded_strip = {.rows = 4, .width = 2},
+};
+
 // Timed on an Intel Skylake server, with AVX-512's 32 registers.
 constexpr Tuning kSkylake = {
     // 24 sums leave eight registers for operands. A multiplication can broadcast x by itself, so a
@@ -126,8 +151,9 @@ constexpr Tuning kSkylake = {
     .rows_in_a_vector = 4,
 };
 
-// Not timed. It is Skylake's, with larger integer tiles, since a VNNI product needs no temporary.
-constexpr Tuning kSkylakeVnni = {
+// Timed on an AMD Zen 4. It has Skylake's float tiles, and larger integer ones, since a VNNI
+// product needs no temporary. Intel's CPUs with VNNI take its figures for integers too.
+constexpr Tuning kZen4 = {
     .floats = kSkylake.floats,
     .integers = {.outer = {.rows = 6, .width = 4},
                  .band = {.rows = 3, .width = 4},
@@ -135,12 +161,16 @@ constexpr Tuning kSkylakeVnni = {
                  .lane = {.rows = 4, .width = 6},
                  .panel = {.rows = 8, .width = 2},
                  .flat = {.rows = 4, .width = 2},
-                 .most_band_rows = 24,
+                 .most_band_rows = 32,
                  .most_lane_rows = 64},
     .memory_streams = kSkylake.memory_streams,
     .weak_prefetcher = kSkylake.weak_prefetcher,
     .large_l2 = kSkylake.large_l2,
     .rows_in_a_vector = kSkylake.rows_in_a_vector,
+    // Twelve sums and their twelve totals. Six rows by two vectors are 2% slower.
+    .rounded_strip = {.rows = 4, .width = 3},
+    // One row of quantized weights is up to 40% faster than with prefetches into L1.
+    .l2_lead = 2048,
 };
 
 // Not timed. Four of NEON's vectors span a panel, or a cache line of float32, and 24 sums leave
@@ -166,6 +196,18 @@ constexpr Tuning kArm = {
     .weak_prefetcher = false,
     .large_l2 = false,
     .rows_in_a_vector = 4,
+    .rounded_strip = {.rows = 3, .width = 4},
+};
+
+// Not timed. smmla takes rows in pairs.
+constexpr Tuning kArmI8mm = {
+    .floats = kArm.floats,
+    .integers = kArm.integers,
+    .memory_streams = kArm.memory_streams,
+    .weak_prefetcher = kArm.weak_prefetcher,
+    .large_l2 = kArm.large_l2,
+    .rows_in_a_vector = kArm.rows_in_a_vector,
+    .rounded_strip = {.rows = 6, .width = 2},
 };
 
 }  // namespace tuning

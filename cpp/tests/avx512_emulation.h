@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics that isa/avx512.h uses, but for VNNI, on a CPU with AVX2. For tests only.
+// The AVX-512 intrinsics that isa/avx512.h uses, on a CPU with AVX2. For tests only.
 //
 // The arithmetic comes from SIMDe. Debian 12's version lacks the conversions, so they are done here
 // as AVX2's conversion of each half.

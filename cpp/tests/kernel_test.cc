@@ -51,18 +51,18 @@ int main(int argc, char** argv) {
   for (const cpu::Target& target : cpu::Targets()) {
     const cpu::Kernels* const kernels = target.kernels;
     if (!kernels) continue;
-    const bool shares_floats = target.floats != target.name;
     (supported += supported.empty() ? "" : ",") += kernels->name;
     if (!only.empty() && only != kernels->name) continue;
-    const auto run = [&pool, kernels, shares_floats](const tests::Problem& problem, int variant) {
-      // Those kernels are tested with the set that they belong to.
-      const auto has_integers = [](const auto& p) {
+    const auto run = [&pool, kernels, own = target.own](const tests::Problem& problem,
+                                                        int variant) {
+      // Kernels that sets share are tested with the set that they belong to.
+      const auto is_own = [own](const auto& p) {
         using Kind = std::decay_t<decltype(p)>;
-        return std::is_base_of_v<Int8Product, Kind> || std::is_base_of_v<QuantizedProduct, Kind>;
+        if (own == "dense") return std::is_same_v<DenseProduct, Kind>;
+        return own == "all" || std::is_base_of_v<Int8Product, Kind> ||
+               std::is_base_of_v<QuantizedProduct, Kind>;
       };
-      if (shares_floats && !std::visit(has_integers, problem)) {
-        return false;
-      }
+      if (!std::visit(is_own, problem)) return false;
       pool.set_size(kThreads[variant]);
       std::visit([&](const auto& p) { cpu::Run(p, *kernels, pool); }, problem);
       return true;

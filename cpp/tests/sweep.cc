@@ -147,7 +147,7 @@ void Checker::Check(const Problem& problem, std::initializer_list<Result*> resul
 bool Checker::Report() const {
   bool all_ran = !backends_.empty();
   for (size_t i = 0; i < backends_.size(); ++i) {
-    std::printf("%-9s ran", backends_[i].name.c_str());
+    std::printf("%-10s ran", backends_[i].name.c_str());
     int total = 0;
     for (size_t kind = 0; kind < counts_[i].size(); ++kind) {
       std::printf("%s %d %s", kind ? "," : "", counts_[i][kind], kKinds[kind]);

@@ -6,14 +6,16 @@
 namespace bfc::tests {
 namespace {
 
-void CheckDense(Checker& checker, const Shape& shape, Type wide, Type w_type, bool transpose_w) {
+void CheckDense(Checker& checker, const Shape& shape, Type wide, Type w_type, bool transpose_w,
+                bool both_narrow = false) {
   if (!checker.BeginOneOfMany(shape.work(), shape.always)) return;
   Random& random = checker.random;
   DenseProduct p;
   const Array index = SetShape(p, shape, random);
   p.transpose_w = transpose_w;
-  Array x(random.Pick({wide, Type::kF32, Type::kBF16, Type::kF16}), p.x_groups * p.rows * p.depth,
-          random, w_type == Type::kI8 ? 0x1p-7 : 1);
+  const Type x_type =
+      both_narrow ? w_type : random.Pick({wide, Type::kF32, Type::kBF16, Type::kF16});
+  Array x(x_type, p.x_groups * p.rows * p.depth, random, w_type == Type::kI8 ? 0x1p-7 : 1);
   Array w(w_type, p.stack * p.depth * p.columns, random);
   if (shape.non_finite && (w_type == Type::kI8 || random.OneIn(2))) {
     PlantAtEnds(x, p.depth, INFINITY, random);
@@ -42,6 +44,12 @@ void SweepDense(Checker& checker) {
           }
         }
       }
+    }
+  }
+  // Two sides of bfloat16 may have kernels of their own.
+  for (bool transpose_w : {false, true}) {
+    for (const Shape& shape : ProductShapes(++seed)) {
+      CheckDense(checker, shape, Type::kF32, Type::kBF16, transpose_w, true);
     }
   }
 }

@@ -1,4 +1,5 @@
-// AVX2 with FMA and F16C: 16 registers of 32 bytes. vector_types.h explains the vocabulary.
+// AVX2 with FMA and F16C: 16 registers of 32 bytes. It is compiled with and without AVX-VNNI.
+// vector_types.h explains the vocabulary.
 
 #pragma once
 
@@ -46,4 +47,8 @@ BFC_INLINE U32 AddPairs(U32 v) { return U32(_mm256_madd_epi16(__m256i(v), _mm256
 
 }  // namespace bfc::cpu::BFC_ISA
 
+#if defined(BFC_HAS_avxvnni)
+#include "cpu/isa/vnni.h"
+#else
 #include "cpu/isa/byte_pairs.h"
+#endif

@@ -1,19 +1,20 @@
-// AVX-512: 32 registers of 64 bytes. It is compiled with and without VNNI. vector_types.h explains
-// the vocabulary.
+// AVX-512: 32 registers of 64 bytes. It is compiled with and without VNNI and BF16. vector_types.h
+// explains the vocabulary.
 
 #pragma once
 
-#if defined(BFC_EMULATE_AVX512)
+#if defined(BFC_EMULATE_avx512bw)
 #include "tests/avx512_emulation.h"
 #else
 #include <immintrin.h>
 #endif
-#if defined(BFC_EMULATE_VNNI)
-#include "tests/vnni_emulation.h"
-#endif
 
 #define BFC_VECTOR_BYTES 64
 #include "cpu/isa/vector_types.h"
+
+#if defined(BFC_EMULATE_avx512bf16)
+#include "tests/dot_emulation.h"
+#endif
 
 namespace bfc::cpu::BFC_ISA {
 
@@ -68,33 +69,26 @@ BFC_INLINE F32 BiasedField<5>(U32 words, int shift) {
   return _mm512_permutex2var_ps(kUpper - 16, __m512i(words >> shift), kUpper);
 }
 
-#if defined(BFC_HAS_avx512vnni)
-
-// vpdpbusd multiplies unsigned bytes by signed ones. Flipping the top bit adds 128.
-using IntX = U32;
-
-BFC_INLINE U32 IntWeights(U32 bytes) { return bytes ^ 0x80808080; }
-BFC_INLINE IntX ToIntX(U32 bytes) { return bytes; }
-BFC_INLINE U32 IntMadd(U32 w, IntX x, U32 sums) {
-  return U32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
-}
-
-constexpr int kUnsignedOffset = 128, kNibbleSumBits = 32;
-
-BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) { return IntMadd(u, s, sums); }
-BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
-
+#if defined(BFC_HAS_avx512bf16)
+BFC_INLINE F32 PairMadd(F32 a, F32 b, F32 sums) {
+#if defined(BFC_EMULATE_avx512bf16)
+  return DotsOfPairs(a, b, sums);
 #else
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#endif
+}
+#endif
 
 BFC_INLINE U32 PairProducts(U32 u, U32 s) {
   return U32(_mm512_maddubs_epi16(__m512i(u), __m512i(s)));
 }
 BFC_INLINE U32 AddPairs(U32 v) { return U32(_mm512_madd_epi16(__m512i(v), __m512i(I16{} + 1))); }
 
-#endif
-
 }  // namespace bfc::cpu::BFC_ISA
 
-#if !defined(BFC_HAS_avx512vnni)
+#if defined(BFC_HAS_avx512vnni)
+#include "cpu/isa/vnni.h"
+#else
 #include "cpu/isa/byte_pairs.h"
 #endif

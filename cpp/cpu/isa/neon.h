@@ -1,5 +1,5 @@
 // AArch64 NEON: 32 registers of 16 bytes. It is compiled with and without the dot-product
-// instructions. vector_types.h explains the vocabulary.
+// and matrix instructions. vector_types.h explains the vocabulary.
 
 #pragma once
 
@@ -51,5 +51,30 @@ constexpr int kUnsignedOffset = 0, kNibbleSumBits = 32;
 
 BFC_INLINE U32 NibbleMadd(U32 u, U32 s, U32 sums) { return IntMadd(u, s, sums); }
 BFC_INLINE U32 NibbleTotals(U32 sums) { return sums; }
+
+#if defined(BFC_HAS_i8mm)
+
+// smmla multiplies two rows by two columns over two steps, which is twice the work of sdot. Its
+// sums are a square: both columns of the upper row, and then of the lower.
+struct Squares {
+  static BFC_INLINE U32 MultiplyAdd(U32 columns, U32 rows, U32 sums) {
+    return U32(vmmlaq_s32(int32x4_t(sums), int8x16_t(rows), int8x16_t(columns)));
+  }
+  // Turns two steps of four columns into the operands for columns 0 and 1, and for 2 and 3.
+  static BFC_INLINE TwoParts Columns(U32 first, U32 second) {
+    const uint32x4_t a = uint32x4_t(first), b = uint32x4_t(second);
+    return {U32(vzip1q_u32(a, b)), U32(vzip2q_u32(a, b))};
+  }
+  static BFC_INLINE U32 Rows(const uint32_t* upper, const uint32_t* lower) {
+    return U32(vcombine_u32(vld1_u32(upper), vld1_u32(lower)));
+  }
+  // One row of two squares that lie side by side.
+  static BFC_INLINE U32 Row(U32 left, U32 right, bool is_lower) {
+    const uint64x2_t a = uint64x2_t(left), b = uint64x2_t(right);
+    return U32(is_lower ? vzip2q_u64(a, b) : vzip1q_u64(a, b));
+  }
+};
+
+#endif
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -9,6 +9,7 @@
 //   ToF16(v)               F32 rounded to the bits of float16
 //   LookUpBytes(table, i)  each byte of i, from 0 to 15, picks one of the table's nearest 16 bytes
 //   SplatQuarter(p)        with 64-byte vectors only: a U32 of four copies of 16 bytes
+//   PairMadd(a, b, sums)   with BF16 only: adds the dot product of each lane's two bfloat16 values
 //
 // For exact int8, a 32-bit lane holds four consecutive bytes along the depth.
 //
@@ -23,7 +24,8 @@
 //                          s is signed, and u is unsigned if kUnsignedOffset is not zero.
 //   NibbleTotals(sums)     that form as int32
 //   kNibbleSumBits         how wide that form is, 16 or 32. Wider codes take 16 bits in fewer
-//   steps. kUnsignedOffset        what to add to a signed byte so that it can be u: 128 or 0
+//                          steps.
+//   kUnsignedOffset        what to add to a signed byte so that it can be u: 128 or 0
 
 #pragma once
 
@@ -100,7 +102,7 @@ F32 LookUpFloats(F32 table, U32 indices);
 // Stops the compiler from reloading a value for each use, which would make loads the bottleneck.
 template <class V>
 BFC_INLINE V InRegister(V v) {
-#if defined(__x86_64__) && !defined(BFC_EMULATE_AVX512)
+#if defined(__x86_64__) && !defined(BFC_EMULATE_avx512bw)
   asm("" : "+v"(v));
 #endif
   return v;

@@ -59,7 +59,7 @@ struct Bands {
         const uintptr_t next = Address(w.data) + ahead * sizeof(Element);
         BFC_UNROLL for (int i = 0; i < kStreams; ++i) {
           BFC_UNROLL for (int line = 0; line < kBytes; line += kCacheLine) {
-            Prefetch(next + i * w.stride * sizeof(Element) + line);
+            PrefetchWeights(next + i * w.stride * sizeof(Element) + line);
           }
         }
       }
@@ -85,7 +85,7 @@ struct Bands {
 
   template <class Element>
   static void Accumulate(const Product& p, const Block& block, const void* x, Sums sums) {
-    constexpr int kAhead = CeilDiv(256, kColumns * sizeof(Element));  // tiles
+    constexpr int kAhead = CeilDiv(kL2Lead ? kL2Lead : 256, kColumns * sizeof(Element));  // tiles
     constexpr int kCopied = 8;
     const auto weights = WeightRows<Element>(p, block);
     const int64_t run = block.depth / kStreams, tiles = CeilDiv(block.columns, kColumns);

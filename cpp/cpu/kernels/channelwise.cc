@@ -98,47 +98,50 @@ void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
            scale);
   }
   const int64_t first = patch.group * patch.end + patch.start;
-  int64_t row = 0;
-  if (!p.x.data) {
-    // Rows far apart make several long streams, and share one pass over the totals. The last row
-    // is left out if it is short.
-    constexpr int kStreams = kMemoryStreams;
-    const bool ragged = patch.start + (patch.rows - 1) * patch.stride + patch.width > patch.end;
-    const int64_t run = (patch.rows - ragged) / kStreams, apart = run * patch.stride;
-    for (; row < run; ++row) {
-      const G* g = static_cast<const G*>(p.g.data) + first + row * patch.stride;
-      ForVectors<T>(patch.width, [&, g, apart](int64_t i, auto lanes) {
-        BFC_UNROLL for (int j = 0; j < kStreams; ++j) KeepAhead(g + j * apart + i, 1024);
-        Vector<T> total = lanes.template Get<T>(g + i);
-        BFC_UNROLL for (int j = 1; j < kStreams; ++j) {
-          total += lanes.template Get<T>(g + j * apart + i);
-        }
-        Store(totals + i, Load<T>(totals + i) + total);
-      });
-    }
-    row *= kStreams;
-  }
-  for (; row < patch.rows; ++row) {
-    const int64_t start = patch.start + row * patch.stride,
-                  count = Min(patch.width, patch.end - start);
-    const int64_t at = first + row * patch.stride;
+  // Adds `count` elements of several rows that lie `apart`, in one pass over the totals.
+  const auto add = [&](auto with_x, auto rows, int64_t at, int64_t apart, int64_t count) {
+    constexpr bool kWithX = decltype(with_x)::value;
+    constexpr int kRows = decltype(rows)::value;
     const G* g = static_cast<const G*>(p.g.data) + at;
-    if (!p.x.data) {
-      ForVectors<T>(count, [&, g](int64_t i, auto lanes) {
-        Store(totals + i, Load<T>(totals + i) + lanes.template Get<T>(g + i));
-      });
-      continue;
-    }
-    const X* x = static_cast<const X*>(p.x.data) + at;
-    X* dx = p.dx ? static_cast<X*>(p.dx) + at : nullptr;
-    ForVectors<T>(count, [&, g, x, dx](int64_t i, auto lanes) {
-      KeepAhead(g + i), KeepAhead(x + i);
-      if (dx) KeepAhead(dx + i);
-      const Vector<T> value = lanes.template Get<T>(g + i);
-      Store(totals + i, Madd(value, lanes.template Get<T>(x + i), Load<T>(totals + i)));
-      if (dx) lanes.Put(dx + i, value * Load<T>(scale + i));
+    const X* x = kWithX ? static_cast<const X*>(p.x.data) + at : nullptr;
+    X* dx = kWithX && p.dx ? static_cast<X*>(p.dx) + at : nullptr;
+    ForVectors<T>(count, [&, g, x, dx, apart](int64_t i, auto lanes) BFC_INLINE_LAMBDA {
+      Vector<T> values[kRows], sum = {};
+      BFC_UNROLL for (int j = 0; j < kRows; ++j) {
+        const int64_t e = i + j * apart;
+        KeepAhead(g + e, kWithX ? 2048 : 1024);
+        values[j] = lanes.template Get<T>(g + e);
+        if constexpr (kWithX) {
+          KeepAhead(x + e);
+          sum = Madd(values[j], lanes.template Get<T>(x + e), sum);
+        } else {
+          sum = j ? sum + values[j] : values[j];
+        }
+      }
+      Store(totals + i, Load<T>(totals + i) + sum);
+      if (!dx) return;
+      const Vector<T> factor = Load<T>(scale + i);
+      BFC_UNROLL for (int j = 0; j < kRows; ++j) {
+        KeepAhead(dx + i + j * apart);
+        lanes.Put(dx + i + j * apart, values[j] * factor);
+      }
     });
-  }
+  };
+  // Rows far apart make several long streams. The last row is left out of those if it is short.
+  const auto add_all = [&](auto with_x) {
+    constexpr int kRows = decltype(with_x)::value ? 2 : kMemoryStreams;
+    const bool ragged = patch.start + (patch.rows - 1) * patch.stride + patch.width > patch.end;
+    const int64_t run = (patch.rows - ragged) / kRows;
+    for (int64_t row = 0; row < run; ++row) {
+      add(with_x, std::integral_constant<int, kRows>{}, first + row * patch.stride,
+          run * patch.stride, patch.width);
+    }
+    for (int64_t row = run * kRows; row < patch.rows; ++row) {
+      add(with_x, std::integral_constant<int, 1>{}, first + row * patch.stride, 0,
+          Min(patch.width, patch.end - patch.start - row * patch.stride));
+    }
+  };
+  p.x.data ? add_all(std::true_type{}) : add_all(std::false_type{});
   // A span of several periods is folded in half until one is left, which keeps the sum accurate.
   const int64_t period = p.channels * p.inner;
   for (int64_t copies = patch.width / period; copies > 1; copies = CeilDiv(copies, 2)) {

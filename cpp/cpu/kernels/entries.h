@@ -6,17 +6,27 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-ProductKernel ChooseInt8(const ZeroPointProduct&, int64_t rows);
-ProductKernel ChooseQuantized(const QuantizedProduct&, int64_t rows);
-
 extern const Kernels kKernels;
 
 }  // namespace bfc::cpu::BFC_ISA
 
-// The same namespace, unless this set only adds integer instructions to another.
-namespace bfc::cpu::BFC_FLOAT_ISA {
+// These three are the same namespace, unless this set shares that part with one that it extends.
+
+namespace bfc::cpu::BFC_INTEGER_ISA {
+
+ProductKernel ChooseInt8(const ZeroPointProduct&, int64_t rows);
+ProductKernel ChooseQuantized(const QuantizedProduct&, int64_t rows);
+
+}  // namespace bfc::cpu::BFC_INTEGER_ISA
+
+namespace bfc::cpu::BFC_DENSE_ISA {
 
 ProductKernel ChooseDense(const DenseProduct&, int64_t rows);
+
+}  // namespace bfc::cpu::BFC_DENSE_ISA
+
+namespace bfc::cpu::BFC_FLOAT_ISA {
+
 ProductKernel ChooseScaled(const ScaledProduct&, int64_t rows);
 void TinyProducts(const DenseProduct&, int64_t begin, int64_t end);
 void InterleavedBlock(const InterleavedProduct&, const Block&, float* sums);

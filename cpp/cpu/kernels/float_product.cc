@@ -2,6 +2,9 @@
 
 #include "cpu/kernels/dense_kernels.h"
 #include "cpu/kernels/entries.h"
+#if defined(BFC_HAS_avx512bf16)
+#include "cpu/kernels/pair_kind.h"
+#endif
 
 namespace bfc::cpu::BFC_ISA {
 namespace {
@@ -18,6 +21,11 @@ ProductKernel Choose(const Product& p, int64_t rows) {
 }  // namespace
 
 ProductKernel ChooseDense(const DenseProduct& p, int64_t rows) {
+#if defined(BFC_HAS_avx512bf16)
+  if (p.x.type == Type::kBF16 && p.w.type == Type::kBF16 && p.out.type != Type::kF64) {
+    return DenseKernel<PairKind, PairKind::Value, FinishFloats<float>>(p, rows);
+  }
+#endif
   return p.out.type == Type::kF64 ? Choose<double>(p, rows) : Choose<float>(p, rows);
 }
 

@@ -39,7 +39,8 @@ struct FloatKind {
   static BFC_INLINE void PutInOrder(const V* from, V* to) { *to = *from; }
 };
 
-// The sums are unsigned, so that they may wrap around on the way to a total that fits.
+// The sums are unsigned, so that they may wrap around on the way to a total that fits. How dense
+// weights are loaded depends on their type, and int8_product.cc adds that.
 struct IntKind {
   using Value = int8_t;
   using Word = uint32_t;
@@ -53,15 +54,6 @@ struct IntKind {
   }
   static BFC_INLINE X ToX(V words) { return ToIntX(words); }
   static BFC_INLINE V MultiplyAdd(V w, X x, V sums) { return IntMadd(w, x, sums); }
-  static BFC_INLINE V AlongDepth(const int8_t* p) { return IntWeights(LoadBits<V>(p)); }
-  static BFC_INLINE V AsWeights(V words) { return IntWeights(words); }
-  template <bool kInOrder>
-  static BFC_INLINE void AcrossRows(const int8_t* p, int64_t stride, V* to) {
-    V rows[kDepth];
-    BFC_UNROLL for (int i = 0; i < kDepth; ++i) rows[i] = AlongDepth(p + i * stride);
-    InterleaveBytes<kInOrder>(rows);
-    BFC_UNROLL for (int i = 0; i < kDepth; ++i) to[i] = rows[i];
-  }
   static BFC_INLINE void PutInOrder(const V* from, V* to) {
     BFC_UNROLL for (int i = 0; i < kLanes<Word>; ++i) {
       __builtin_memcpy(reinterpret_cast<Word*>(to) + 4 * i,
@@ -165,7 +157,8 @@ BFC_INLINE void Clear(V (&tile)[kRows][kWidth]) {
 template <class Element, int kStreams>
 BFC_INLINE void PrefetchStreams(const Element* const (&streams)[kStreams], int64_t k, int step) {
   if (kStreams >= 8 || k * sizeof(Element) % kCacheLine >= step * sizeof(Element)) return;
-  BFC_UNROLL for (const Element* stream : streams) Prefetch(Address(stream + k) + 2048 / kStreams);
+  constexpr int kLead = kL2Lead ? kL2Lead : 2048 / kStreams;
+  BFC_UNROLL for (const Element* stream : streams) PrefetchWeights(Address(stream + k) + kLead);
 }
 
 // A matrix in memory. `stride` counts elements.
@@ -247,7 +240,7 @@ struct RowEnd {
   BFC_INLINE void Read(const Element* p, int64_t count, const Element* end) {
     Vector<Value> w = end - p >= kDepthRun<Kind> ? Load<Value>(p) : Padded(p, count);
     // Zero times the next row's infinity would be NaN.
-    if constexpr (Kind::kDepth == 1) w = KeepFirst<Value>(w, count);
+    if constexpr (sizeof(Value) > 1) w = KeepFirst<Value>(w, count);
     StoreBits(values, w);
   }
 

@@ -120,24 +120,35 @@ BFC_INLINE Widener WidenerFor(const QuantizedProduct& p) {
   return widen;
 }
 
+// What weights have beyond a scale for each block or more. A kernel for any but kAny takes one row
+// of x, and weights in its method's own packing. The tests for extras would show in such a product.
+enum class Extras { kNone, kOffsets, kSplitBlocks, kAny };
+
+BFC_INLINE Extras ExtrasOf(const QuantizedProduct& p) {
+  const bool has_offsets = p.offset.values.data, is_split = GroupCursor::IsSplit(p);
+  if (p.zero_point || (has_offsets && is_split)) return Extras::kAny;
+  return has_offsets ? Extras::kOffsets : is_split ? Extras::kSplitBlocks : Extras::kNone;
+}
+
 // The block is cut into runs of panels, and a tile takes one from each, so that streams are long.
-// With kPlain, x has one row, and the weights are in the method's own packing and have no zero
-// points, offsets or split blocks. That is the usual case, in which the tests for those would show.
-template <class Method, int kRows, bool kPlain>
+template <class Method, int kRows, Extras kExtras>
 void AccumulatePanels(const Product& product, const Block& block, const void* prepared, Sums sums) {
   using Tile = typename Method::Tile;
   using Packed = typename Tile::Packed;
   constexpr int kWidth = Tile::kWidth, kPerPanel = Tile::kPerPanel, kPanels = Tile::kPanels;
-  constexpr int kLinesAhead = 12;  // in each panel, which covers the latency of memory
+  constexpr bool kKnown = kExtras != Extras::kAny;
+  // In each panel, to cover the latency of memory. There are half as many streams as usual.
+  constexpr int kLinesAhead = kL2Lead ? 2 * kL2Lead / kCacheLine : 12;
   // A good prefetcher keeps up by itself once a tile reads enough lines at a time.
   constexpr bool kPrefetch = kWeakPrefetcher || kPanels * Packed::kBlockBytes <= 8 * kCacheLine;
   const auto& p = static_cast<const QuantizedProduct&>(product);
   const int64_t run = CeilDiv(block.columns, kPanels * kPanel) * kPanel, groups = p.scale_groups;
-  const int rows = kPlain ? 1 : block.rows;
+  const int rows = kKnown ? 1 : block.rows;
   const GroupCursor start = GroupCursor::At(p, block.k);
-  const bool is_split = !kPlain && GroupCursor::IsSplit(p);
-  const bool has_zeros = !kPlain && p.zero_point, has_offsets = !kPlain && p.offset.values.data;
-  const Widener widen = kPlain ? nullptr : WidenerFor<Packed>(p);
+  const bool is_split = kKnown ? kExtras == Extras::kSplitBlocks : GroupCursor::IsSplit(p);
+  const bool has_zeros = !kKnown && p.zero_point;
+  const bool has_offsets = kKnown ? kExtras == Extras::kOffsets : p.offset.values.data != nullptr;
+  const Widener widen = kKnown ? nullptr : WidenerFor<Packed>(p);
   const int words = widen ? p.bits : Packed::kWords;
   const Table table(p.table);
   const auto* const first_x = static_cast<const typename Method::X*>(prepared);
@@ -158,6 +169,10 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
       outputs[v] = {PanelOf(p, block.matrix, n), v % kPerPanel * kFloatLanes};
       stored[v / kPerPanel] = WordsAt(p, outputs[v].panel, block.k);
     }
+    // So long a lead skips much of a small layer, unless the first lines are asked for at once.
+    for (int line = 0; kL2Lead && column == 0 && line < kLinesAhead; ++line) {
+      BFC_UNROLL for (auto* first : stored) PrefetchWeights(Address(first) + line * kCacheLine);
+    }
     GroupReader<kWidth> scale_reader(p, p.scale, outputs), offset_reader(p, p.offset, outputs);
     GroupCursor at = start;
     int64_t last_read = -1;
@@ -175,12 +190,12 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
         }
       };
       if (is_split) read(0, at.group);
-      if (kPlain || at.group != last_read) read(1, is_split ? at.Last(groups) : at.group);
+      if (kKnown || at.group != last_read) read(1, is_split ? at.Last(groups) : at.group);
       last_read = at.group;
       Tile codes = {{}, has_zeros ? zeros : nullptr, table, is_split};
       BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
         BFC_UNROLL for (int line = 0; line < Packed::kWords; ++line) {
-          if (kPrefetch) Prefetch(Address(stored[i]) + (kLinesAhead + line) * kCacheLine);
+          if (kPrefetch) PrefetchWeights(Address(stored[i]) + (kLinesAhead + line) * kCacheLine);
         }
         if (widen) widen(stored[i], table, widened[i]);
         codes.panels[i] = widen ? widened[i] : stored[i];
@@ -190,7 +205,7 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
       ForRowTiles<kRows>(0, rows, [&](int row, auto count) BFC_INLINE_LAMBDA {
         constexpr int kCount = decltype(count)::value;
         // Or GCC would first copy the codes to the stack.
-        if (!kPlain) asm volatile("" ::: "memory");
+        if (!kKnown) asm volatile("" ::: "memory");
         const auto add = [&](int half, F32(&tile)[kCount][kWidth]) BFC_INLINE_LAMBDA {
           Fill(tile,
                [&](int r, int v) { return Madd(tile[r][v], scales[half][v], totals[row + r][v]); });

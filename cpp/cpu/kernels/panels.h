@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "cpu/kernels/number_kinds.h"
+#include "cpu/kernels/outer_product.h"
 #include "cpu/kernels/scales.h"
 
 namespace bfc::cpu::BFC_ISA {
@@ -16,6 +16,22 @@ BFC_INLINE int64_t PanelOf(const QuantizedProduct& p, int64_t matrix, uint64_t n
 // A panel's words, from those of the block at `k` on.
 BFC_INLINE const uint32_t* WordsAt(const QuantizedProduct& p, int64_t panel, uint64_t k) {
   return static_cast<const uint32_t*>(p.w.data) + (panel * p.words + k / kBlock * p.bits) * kPanel;
+}
+
+// The lines that hold `count` k from `k` on, in `panels` panels from column `n` on.
+inline Upcoming CodeLines(const QuantizedProduct& p, int64_t matrix, int64_t n, int panels,
+                          int64_t k, int64_t count) {
+  constexpr int64_t kWordBytes = kPanel * sizeof(uint32_t);
+  return {Address(WordsAt(p, PanelOf(p, matrix, n), k)), p.words * kWordBytes, panels,
+          CeilDiv(count, kBlock) * p.bits * kWordBytes};
+}
+
+inline void PrefetchScales(const QuantizedProduct& p, int64_t panel, int64_t k, int64_t depth) {
+  WithScales(p.scale.values, [&](auto* scales) {
+    const uintptr_t first = Address(scales + (panel * p.scale_groups + k / p.group_size) * kPanel);
+    const int64_t bytes = CeilDiv(depth, p.group_size) * kPanel * sizeof *scales;
+    for (int64_t i = 0; i < bytes; i += kCacheLine) Prefetch(first + i);
+  });
 }
 
 // Writes the weights of `blocks` blocks from `k` on, for the vector of outputs from `n` on. Each k

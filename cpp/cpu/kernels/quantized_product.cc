@@ -1,32 +1,28 @@
 // Chooses among the kernels for quantized weights.
 //
 // With a few rows, unpacking is most of the work, so each packing has kernels that do it in
-// registers. With more, all but 4-bit codes are widened to bytes a block at a time, or dequantized.
+// registers. With more, codes are widened to bytes, or dequantized.
 
 #include "cpu/kernels/entries.h"
 #include "cpu/kernels/outer_product.h"
 #include "cpu/kernels/panel_product.h"
 #include "cpu/kernels/rounded_activations.h"
+#include "cpu/kernels/rounded_strips.h"
 
 namespace bfc::cpu::BFC_ISA {
 namespace {
 
 using Float = FloatKind<float>;
 
+constexpr Tile kStrip = kTuning.rounded_strip;
+constexpr bool kHasStrips = kStrip.rows > 0;
+
 // With more rows than this, dequantizing each strip once beats unpacking the codes for every tile.
 constexpr int kMaxPanelRows = kFloatTiles.panel.rows * 3 / 2;
 // Likewise for unpacking codes to bytes in L1.
-constexpr int kMaxFlatRows = 5;
+constexpr int kMaxFlatRows = kHasStrips ? 2 * kIntTiles.flat.rows : 5;
 // Each number of rows in a tile is one more copy of a kernel, for each packing.
 constexpr int kFlatRows = 2;
-
-// The lines that hold `count` k from `k` on, in `panels` panels from column `n` on.
-Upcoming CodeLines(const QuantizedProduct& p, int64_t matrix, int64_t n, int panels, int64_t k,
-                   int64_t count) {
-  constexpr int64_t kWordBytes = kPanel * sizeof(uint32_t);
-  return {Address(WordsAt(p, PanelOf(p, matrix, n), k)), p.words * kWordBytes, panels,
-          CeilDiv(count, kBlock) * p.bits * kWordBytes};
-}
 
 // What PackedProduct needs of the weights, for either direction.
 struct Dequantizer {
@@ -46,18 +42,9 @@ struct ForwardWeights : Dequantizer {
     const auto [k, depth, column, columns] = region;
     for (int v = 0; v < kStripWidth<Float>; ++v) {
       const int64_t n = block.column + column + v * kFloatLanes;
-      PrefetchScales(PanelOf(p, block.matrix, n + kStripColumns<Float>), block.k + k, depth);
+      PrefetchScales(p, PanelOf(p, block.matrix, n + kStripColumns<Float>), block.k + k, depth);
       Write(n, block.k + k, CeilDiv(depth, kBlock), &strip[0][v], kStripWidth<Float>);
     }
-  }
-
-  void PrefetchScales(int64_t panel, int64_t k, int64_t depth) const {
-    WithScales(p.scale.values, [&](auto* scales) {
-      const uintptr_t first =
-          Address(scales + (panel * p.scale_groups + k / p.group_size) * kPanel);
-      const int64_t bytes = CeilDiv(depth, p.group_size) * kPanel * sizeof *scales;
-      for (int64_t i = 0; i < bytes; i += kCacheLine) Prefetch(first + i);
-    });
   }
 
   Upcoming Lines(Region region) const {
@@ -105,16 +92,28 @@ void UsePacked(ProductKernel& kernel) {
   kernel.accumulate = AccumulatePacked<Weights>;
 }
 
-template <class Method, int kRows, bool kPlain = false>
+template <class Method, int kRows, Extras kExtras = Extras::kAny>
 void UsePanels(ProductKernel& kernel) {
   kernel.column_step = Method::Tile::kWidth * kFloatLanes;
   kernel.finest_step = kPanel;
   kernel.prepare = PrepareBlocks<typename Method::X>;
-  kernel.accumulate = AccumulatePanels<Method, kRows, kPlain>;
+  kernel.accumulate = AccumulatePanels<Method, kRows, kExtras>;
 }
 
-bool IsPlain(const QuantizedProduct& p) {
-  return !p.zero_point && !p.offset.values.data && !GroupCursor::IsSplit(p);
+// Takes a kernel for one row, if the weights have no extras or those that are usual for their
+// packing. Each such kernel is one more copy, so other extras go to a general one.
+template <class Method>
+bool UseOneRow(ProductKernel& kernel, const QuantizedProduct& p) {
+  using Packed = typename Method::Tile::Packed;
+  // With split blocks and floats, the general kernel is the faster.
+  constexpr bool kRounds = !std::is_same_v<typename Method::X, FloatBlock>;
+  constexpr Extras kUsual = Packed::kBits <= 5 && !Packed::kIsIndex ? Extras::kOffsets
+                            : Packed::kBits == 6 && kRounds         ? Extras::kSplitBlocks
+                                                                    : Extras::kNone;
+  const Extras extras = ExtrasOf(p);
+  if (extras == kUsual) UsePanels<Method, 1, kUsual>(kernel);
+  if (extras == Extras::kNone) UsePanels<Method, 1, Extras::kNone>(kernel);
+  return extras == kUsual || extras == Extras::kNone;
 }
 
 void UseFloats(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
@@ -126,7 +125,7 @@ void UseFloats(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
         std::is_same_v<Packed, ByteCodes> || std::is_same_v<Packed, NibbleCodes>;
     constexpr int kRows = kHasOwn ? kFlat.rows : kFlatRows;
     using Flat = FloatActivations<Packed, kFlat.width>;
-    if (rows == 1 && IsPlain(p)) return UsePanels<Flat, 1, true>(kernel);
+    if (rows == 1 && UseOneRow<Flat>(kernel, p)) return;
     if (rows <= kRows) return UsePanels<Flat, kRows>(kernel);
     using Read = std::conditional_t<kHasOwn, Packed, ByteCodes>;
     UsePanels<FloatActivations<Read, kTile.width>, kTile.rows>(kernel);
@@ -148,6 +147,13 @@ void UseIntegers(ProductKernel& kernel, int64_t columns) {
 template <int kWidth>
 using ByteValues = WideValues<ByteCodes, kWidth>;
 
+template <class Strips>
+void UseStrips(ProductKernel& kernel) {
+  kernel.column_step = RoundUp(Strips::kColumns, kPanel);
+  kernel.prepare = Strips::Prepare;
+  kernel.accumulate = Strips::Accumulate;
+}
+
 void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) {
   constexpr Tile kFlat = kIntTiles.flat;
   WithPacking(p.packing, [&](auto packed) {
@@ -155,14 +161,20 @@ void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) 
     using Flat =
         std::conditional_t<Packed::kIsIndex || Packed::kBits == 8, WideValues<Packed, kFlat.width>,
                            SmallValues<Packed, kFlat.width>>;
-    if (rows == 1 && IsPlain(p)) return UsePanels<Flat, 1, true>(kernel);
-    if constexpr (std::is_same_v<Packed, NibbleCodes>) {
+    if (rows == 1 && UseOneRow<Flat>(kernel, p)) return;
+    constexpr bool kIsBytes = std::is_same_v<Packed, ByteCodes>;
+    if constexpr (std::is_same_v<Packed, NibbleCodes> || (kIsBytes && kHasStrips)) {
       if (rows <= kMaxFlatRows) return UsePanels<Flat, kFlat.rows>(kernel);
-      return UseIntegers<UnpackedNibbles>(kernel, p.columns);
-    } else if constexpr (!std::is_same_v<Packed, ByteCodes>) {
+    } else if constexpr (!kIsBytes) {
       if (rows <= kFlatRows) return UsePanels<Flat, kFlatRows>(kernel);
     }
-    UseIntegers<ByteValues>(kernel, p.columns);
+    if constexpr (kHasStrips) {
+      UseStrips<RoundedStrips<kStrip.rows, kStrip.width>>(kernel);
+    } else if constexpr (std::is_same_v<Packed, NibbleCodes>) {
+      UseIntegers<UnpackedNibbles>(kernel, p.columns);
+    } else {
+      UseIntegers<ByteValues>(kernel, p.columns);
+    }
   });
 }
 

@@ -27,6 +27,7 @@ constexpr Tuning kTuning = tuning::BFC_TUNING;
 constexpr Tiles kFloatTiles = kTuning.floats, kIntTiles = kTuning.integers;
 constexpr int kMemoryStreams = kTuning.memory_streams;
 constexpr bool kWeakPrefetcher = kTuning.weak_prefetcher, kLargeL2 = kTuning.large_l2;
+constexpr int kL2Lead = kTuning.l2_lead;
 
 // For the cases of a switch that the handlers in ffi/ have already refused. Switches list those
 // cases and have no default, so that a new type fails to compile until each of them handles it.
@@ -37,7 +38,8 @@ constexpr int kLanes = kVectorBytes / sizeof(T);
 
 // The signed integers that comparisons of Vector<T> give.
 template <class T>
-using MaskLane = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+using MaskLane = std::conditional_t<sizeof(T) == 8, int64_t,
+                                    std::conditional_t<sizeof(T) == 4, int32_t, int16_t>>;
 template <class T>
 using Mask = Vector<MaskLane<T>>;
 
@@ -55,6 +57,9 @@ BFC_INLINE void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kToL2 ? 2 : 3);
 }
 BFC_INLINE uintptr_t Address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
+
+// Prefetches a line of a stream of weights, into the cache that suits this CPU.
+BFC_INLINE void PrefetchWeights(uintptr_t address) { Prefetch<(kL2Lead > 0)>(address); }
 
 // Prefetches a stream that is being read at `p`, on a core that needs the help.
 BFC_INLINE void KeepAhead(const void* p, int bytes = 2048) {
@@ -195,6 +200,10 @@ struct Zip {
     return i % 2 * lanes + i / kGroup * kGroup + i % kGroup / 2 + kGroup / 2 * kHigh;
   }
 };
+// Each pair of lanes of a, swapped.
+struct Neighbours {
+  static constexpr int Source(int i, int) { return i ^ 1; }
+};
 // Each four lanes take one from each quarter of a.
 struct Quarters {
   static constexpr int Source(int i, int lanes) { return i % 4 * (lanes / 4) + i / 4; }
@@ -240,14 +249,19 @@ BFC_INLINE void Transpose(V (&v)[kCount]) {
   }
 }
 
-// Lane i of the result is the sum of the lanes of v[i], always added in the same order.
-template <class V, int kCount, int kRun = kCount / 2>
-BFC_INLINE V SumEach(V (&v)[kCount]) {
+// Lane i of the result combines the lanes of v[i], always in the same order.
+template <class V, int kCount, int kRun = kCount / 2, class Combine>
+BFC_INLINE V CombineEach(V (&v)[kCount], Combine combine) {
   BFC_UNROLL for (int i = 0; i < kRun; ++i) {
-    v[i] = Shuffle<Runs<kRun, 0>>(v[i], v[i + kRun]) + Shuffle<Runs<kRun, 1>>(v[i], v[i + kRun]);
+    v[i] = combine(Shuffle<Runs<kRun, 0>>(v[i], v[i + kRun]),
+                   Shuffle<Runs<kRun, 1>>(v[i], v[i + kRun]));
   }
-  if constexpr (kRun > 1) return SumEach<V, kCount, kRun / 2>(v);
+  if constexpr (kRun > 1) return CombineEach<V, kCount, kRun / 2>(v, combine);
   return v[0];
+}
+template <class V, int kCount>
+BFC_INLINE V SumEach(V (&v)[kCount]) {
+  return CombineEach(v, [](V a, V b) BFC_INLINE_LAMBDA { return a + b; });
 }
 
 // Combines all the lanes of v.
@@ -268,7 +282,7 @@ BFC_INLINE auto SumLanes(V v) {
 template <class T>
 BFC_INLINE Vector<T> KeepFirst(Vector<T> v, int64_t count) {
   Mask<T> lane;
-  BFC_UNROLL for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
+  _Pragma("GCC unroll 32") for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
   return Vector<T>(Mask<T>(v) & (lane < static_cast<MaskLane<T>>(count)));
 }
 
