@@ -1,5 +1,7 @@
 """Each of the default's thresholds from both sides, and back ends that lack a kernel."""
 
+import pathlib
+
 import helpers
 import jax
 import jax.numpy as jnp
@@ -72,14 +74,45 @@ def test_thresholds_of_caches():
     assert not rewritten_to_kernel(update, (512, 512), (1, 512), dtype="float32")
 
 
-@pytest.mark.parametrize("instruction_set", ["avx2", "avx512"])
-def test_threshold_of_rewritten_integers(instruction_set, monkeypatch):
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_threshold_of_rewritten_integers(has_amx, monkeypatch):
     def fun(x, w):
         return jnp.matmul(x, w, preferred_element_type=jnp.int32)
 
-    monkeypatch.setattr(ffi, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(ffi, "has_amx", lambda: has_amx)
     found = [rewritten_to_kernel(fun, (m, 128), (128, 128), dtype="int8") for m in (32, 33)]
-    assert found == [True, instruction_set == "avx2"]
+    assert found == [True, not has_amx]
+
+
+def test_amx_is_detected():
+    if not (cpuinfo := pathlib.Path("/proc/cpuinfo")).exists():
+        pytest.skip("needs Linux")
+    assert ffi.has_amx() == ("amx_tile" in cpuinfo.read_text())
+
+
+def bf16_takes_kernel(rows, x_type="bfloat16", depth=256, **options):
+    x, w = (
+        jax.ShapeDtypeStruct((rows, depth), x_type),
+        jax.ShapeDtypeStruct((depth, 512), "bfloat16"),
+    )
+    return bool(helpers.kernels_in(jax.jit(lambda x, w: bfc.fc(x, w, **options)).lower(x, w)))
+
+
+@pytest.mark.parametrize("instruction_set", ["avx512", "avx512bf16"])
+def test_many_rows_of_bf16(instruction_set, monkeypatch):
+    monkeypatch.setattr(ffi, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(ffi, "has_amx", lambda: False)
+    has_pairs = instruction_set == "avx512bf16"
+    assert bf16_takes_kernel(257) == has_pairs
+    assert bf16_takes_kernel(257, "float32", precision="BF16_BF16_F32") == has_pairs
+    assert not bf16_takes_kernel(257, "float32")
+    assert not bf16_takes_kernel(257, depth=63)
+
+
+def test_bf16_with_amx(monkeypatch):
+    monkeypatch.setattr(ffi, "has_amx", lambda: True)
+    assert [bf16_takes_kernel(rows) for rows in (32, 33)] == [True, False]
+    assert bf16_takes_kernel(33, "float32")
 
 
 def test_quantized_weights_take_the_kernel_at_any_size():

@@ -15,7 +15,8 @@ INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 BYTES = (INT8, UINT8)
-NARROW_FLOATS: tuple[DType, ...] = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
+BFLOAT16: DType = np.dtype(jnp.bfloat16)
+NARROW_FLOATS: tuple[DType, ...] = (BFLOAT16, np.dtype(np.float16))
 KERNEL_FLOATS = (FLOAT32, FLOAT64, *NARROW_FLOATS)
 
 

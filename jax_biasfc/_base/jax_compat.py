@@ -107,11 +107,17 @@ class Dot(NamedTuple):
         return self.precision is not None and not isinstance(self.precision, tuple)
 
 
+def asks_for_bf16(precision: Any) -> bool:
+    """Whether it names the algorithm that rounds both sides to bfloat16, and sums in float32."""
+    preset = lax.DotAlgorithmPreset.BF16_BF16_F32
+    return precision is preset or (isinstance(precision, str) and precision == preset.name)
+
+
 def dot(eqn: JaxprEqn) -> Dot:
     (summed, batch), precision = eqn.params["dimension_numbers"], eqn.params["precision"]
     # `jax.nn.dot_product_attention` names this one. Kernels multiply bf16 operands just so.
     is_narrow = all(getattr(atom.aval, "dtype", None) == jnp.bfloat16 for atom in eqn.invars)
-    is_usual = is_narrow and precision == lax.DotAlgorithmPreset.BF16_BF16_F32
+    is_usual = is_narrow and asks_for_bf16(precision)
     return Dot(summed, batch, None if is_usual else precision)
 
 

@@ -46,7 +46,8 @@ def fc(
         x_num_col_dims: how many leading axes of `x` are rows. By default, all but the last.
         w_num_col_dims: how many leading axes of `w` make the rows of its matrix. By default, 1.
         w_index: use `w[w_index]`, without copying it out of the stack. `b` is not stacked.
-        precision: as in `jax.lax`, where XLA does the product. Kernels never go below float32.
+        precision: as in `jax.lax`, where XLA does the product. Kernels go below float32 only for
+            the algorithm `BF16_BF16_F32`.
         preferred_element_type: the result's type. By default, what the operands promote to.
         out_sharding: the result's sharding on an explicit mesh, as in `jnp.dot`.
         implementation: `"native"`, `"xla"`, or `None` for the faster one.

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._base import axes, dtypes, formulas, mesh_types
+from jax_biasfc._base import axes, dtypes, formulas, jax_compat, mesh_types
 from jax_biasfc._base.axes import LANE, STACK
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._primitive.channelwise import sum_gradient
 from jax_biasfc._primitive.op import Op, Operands, Types, op_p
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import ffi, policy
 from jax_biasfc._runtime.policy import ProductWork
 
 
@@ -162,11 +162,22 @@ class Product(Op):
         for name in op.present(op.ADDENDS):
             flat[name] = axes.merge(operands[name], letters[name], [plan.columns], sizes)
         flat |= self.flat_weights(operands, plan, sizes)
+        if self.rounds_to_bf16(operands):
+            flat |= {name: flat[name].astype(dtypes.BFLOAT16) for name in ("x", "w")}
         if "index" in letters or plan.groups != plan.stack:
             flat["index"] = self._flat_index(operands, plan, sizes)
         shape = [axes.count(run, sizes) for run in (plan.groups, plan.rows, plan.columns)]
         y = axes.unmerge(op.kernel(flat, shape, plan.transposed), stored, self.result, sizes)
         return [y if op == self else self.epilogue(y, operands)]
+
+    def rounds_to_bf16(self, operands: Types) -> bool:
+        """Whether the kernel gets both sides rounded, as `precision` asks."""
+        if not jax_compat.asks_for_bf16(self.precision) or self.target != "dense":
+            return False
+        rows = axes.count(self.plan.rows, self.sizes(operands))
+        return self.dtype != dtypes.FLOAT64 and policy.pays_to_round(
+            operands["w"].dtype.name, rows, indexed="index" in operands
+        )
 
     def fused(self, operands: Operands) -> Self:
         """This op if a kernel can apply its whole epilogue, and otherwise the bare sums."""
@@ -202,6 +213,7 @@ class Product(Op):
 
     def work(self, operands: Operands) -> ProductWork:
         plan, sizes = self.plan, self.sizes(operands)
+        is_narrow = operands["x"].dtype == operands["w"].dtype == dtypes.BFLOAT16
         return ProductWork(
             groups=axes.count(plan.groups, sizes),
             rows=axes.count(plan.rows, sizes),
@@ -209,6 +221,7 @@ class Product(Op):
             columns=axes.count(plan.columns, sizes),
             indexed="index" in operands,
             weights=operands["w"].dtype.name,
+            in_bf16=self.dtype != dtypes.FLOAT64 and (is_narrow or self.rounds_to_bf16(operands)),
         )
 
     def mapped(self, operands: Operands, dims: Mapping[str, int]) -> list[Array]:

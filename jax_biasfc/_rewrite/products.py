@@ -74,6 +74,8 @@ def on_floats(
     else:
         op, types = product.op(reading, x_type)
         choice = policy.predict(op, types)
+        if jax_compat.asks_for_bf16(product.precision) and not op.rounds_to_bf16(types):
+            choice = Choice(False, "its precision names an algorithm")
     if not choice.native:
         return None, left_alone(str(product), x_type, jax.typeof(w.array), w, choice.reason)
 

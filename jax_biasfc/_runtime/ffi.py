@@ -93,6 +93,11 @@ def instruction_set() -> str:
     return _instruction_set
 
 
+def has_amx() -> bool:
+    """Whether the CPU has Intel's matrix units, which XLA uses and the kernels do not."""
+    return _modules["cpu"].has_amx
+
+
 def configure(settings: Mapping[str, str] = os.environ) -> None:
     """Applies the `JAX_BIASFC_*` variables, to compiled programs too."""
     global _instruction_set

@@ -33,7 +33,7 @@ _SMALL_CACHE = 1 << 12  # From here on, a call costs less than XLA's copy of a c
 _FEW_ROWS = 64  # Up to here, reading the weights bounds the time.
 _MANY_ROWS = 256  # Beyond this, a copy of the weights costs little beside the arithmetic.
 _INTERLEAVED_ROWS = 32  # Beyond this, XLA's faster arithmetic repays its copy of a cache.
-_INTEGER_ROWS = 32  # Beyond this, AMX outruns the int8 kernel.
+_AMX_ROWS = 32  # Beyond this, XLA with AMX outruns the kernels on int8 or bf16.
 _ROW_COST = 32  # To write one row takes as long as XLA takes to rewrite this many entries.
 _SHALLOW = 64  # XLA fuses a sum of fewer terms with its neighbours.
 _BEYOND_CACHE = 1 << 21  # This many weights come from memory at every call.
@@ -52,6 +52,7 @@ class ProductWork:
     indexed: bool  # the weights are picked from a stack, which XLA would copy
     weights: str  # a type's name, or "quantized"
     interleaved: bool = False  # the groups' matrices alternate row by row, and XLA would sort them
+    in_bf16: bool = False  # the kernel would get both sides as bfloat16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -209,10 +210,14 @@ def _cpu_product(work: ProductWork) -> Choice:
         if work.rows <= _INTERLEAVED_ROWS:
             return Choice(True, "XLA would copy the cache to put its heads first")
         return Choice(False, "XLA is as fast with many rows")
+    if work.in_bf16 and not work.indexed and work.rows > _AMX_ROWS and ffi.has_amx():
+        return Choice(False, "XLA multiplies many rows of bf16 with AMX")
     if work.weights in ("int8", "uint8") or (not wide and work.rows <= _MANY_ROWS):
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
         return Choice(False, "XLA fuses so short a sum with its neighbours")
+    if work.in_bf16 and ffi.instruction_set() == "avx512bf16":
+        return Choice(True, "the kernel multiplies pairs of bf16")
     if work.rows <= _FEW_ROWS:
         return Choice(True, "few rows")
     if work.indexed and work.rows <= _MANY_ROWS:
@@ -231,9 +236,19 @@ def _cpu_product(work: ProductWork) -> Choice:
 def pays_for_integers(rows: int) -> bool:
     """Whether the int8 kernel should replace a program's own `dot_general` of int8 arrays.
 
-    XLA multiplies those with AMX where the CPU has it, which only one with our VNNI set can.
+    XLA multiplies those with AMX where the CPU has it.
     """
-    return rows <= _INTEGER_ROWS or ffi.instruction_set() != "avx512"
+    return rows <= _AMX_ROWS or not ffi.has_amx()
+
+
+def pays_to_round(weights: str, rows: int, *, indexed: bool) -> bool:
+    """Whether a kernel follows a `precision` that asks for bf16. If not, it is more exact.
+
+    To round wider weights is to copy them, and with an index their whole stack.
+    """
+    if weights in ("float32", "float16"):
+        return not indexed and isinstance(rows, int) and rows > _FEW_ROWS
+    return weights == "bfloat16"
 
 
 def pays_alone(array_bytes: int) -> bool:

@@ -151,7 +151,9 @@ def _emit(site: Site) -> Emitted:
         x_letters, w_letters, x_atom, w_atom = w_letters, x_letters, w_atom, x_atom
     w, out, dot = site.value(w_atom), avals_of(eqn)[-1], jax_compat.dot(eqn)
     w.note_read()
-    reason = obstacle(eqn, w.is_lazy, dot)
+    # `on_floats` decides whether a kernel can follow this one algorithm.
+    asks_for_bf16 = jax_compat.asks_for_bf16(dot.precision) and not w.is_lazy
+    reason = obstacle(eqn, w.is_lazy, dot._replace(precision=None) if asks_for_bf16 else dot)
     is_watched = w.is_lazy and isinstance(w.best.source, sources.Watched)
     if is_watched and site.value(x_atom).is_lazy and out.size > w.best.size:
         reason = "it makes weights of two factors"  # These are an adapter's, and stay in floats.
@@ -164,7 +166,7 @@ def _emit(site: Site) -> Emitted:
         w=w_letters,
         result=result,
         dtype=out.dtype,
-        precision=None if dot.names_algorithm else dot.precision,
+        precision=None if dot.names_algorithm and not asks_for_bf16 else dot.precision,
         out_sharding=products.explicit_sharding(out),
         shared=shared_entries(site.graph, eqn, x_atom, w_atom) if w.best.is_sliced else 0,
     )
