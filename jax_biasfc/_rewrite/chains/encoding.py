@@ -147,8 +147,7 @@ def call(
             writer.rows(step)
             names.append("rows")
             continue
-        import os
-        writer.ahead(read_ahead.after(schedule.steps, number) if "NOAHEAD" not in os.environ else [])
+        writer.ahead(read_ahead.after(schedule.steps, number))
         for one in step:
             writer.call(one)
         names += ["ahead", "+".join(one.target for one in step)]
