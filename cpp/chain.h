@@ -20,8 +20,9 @@ struct ReadAhead {
   } ranges[kMost] = {};
 };
 
-using ChainProblem = std::variant<ReadAhead, RowProgram, DenseProduct, InterleavedProduct, ScaledProduct,
-                                  Int8Product, ZeroPointProduct, QuantizedProduct, RowUpdate>;
+using ChainProblem =
+    std::variant<ReadAhead, RowProgram, DenseProduct, InterleavedProduct, ScaledProduct,
+                 Int8Product, ZeroPointProduct, QuantizedProduct, RowUpdate>;
 
 struct Chain {
   // Appends the problems of the next step, which may run side by side, and none after the last

@@ -2,7 +2,6 @@
 
 import functools
 import pathlib
-
 import re
 
 import jax

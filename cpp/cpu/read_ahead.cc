@@ -23,7 +23,8 @@ void FetchWhenIdle(const ReadAhead& hint) {
   for (int i = 0; i < ReadAhead::kMost; ++i) {
     left[i] = hint.ranges[i].end - hint.ranges[i].begin;
     for (const auto& old : ranges) {  // One that has been begun goes on from there.
-      if (left[i] && old.end.load(kRelaxed) == hint.ranges[i].end) left[i] = old.left.load(kRelaxed);
+      if (left[i] && old.end.load(kRelaxed) == hint.ranges[i].end)
+        left[i] = old.left.load(kRelaxed);
     }
   }
   for (int i = 0; i < ReadAhead::kMost; ++i) {

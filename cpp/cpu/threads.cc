@@ -26,7 +26,7 @@ constexpr int kMaxHelpers = 255;
 // The caller invites this many helpers, and each of them this many more. Waking a thread takes
 // microseconds, so a caller that invited them all would spend longer on that than on its share.
 constexpr int kInvitations = 4;
-// So many waiting helpers read ahead. More would contend for the hint, and lie far from its readers.
+// So many waiting helpers read ahead. More would contend for the hint, far from its readers.
 constexpr int kFetchers = 3;
 
 // If no core is idle at the moment that it wakes, as when Python is about to wait for the result,

@@ -10,8 +10,9 @@ namespace bfc::tests {
 namespace {
 
 // In the order of `Problem`.
-constexpr const char* kKinds[] = {"dense",       "int8", "zero-point",  "quantized", "quantized-v2",
-                                  "channelwise", "sum",  "interleaved", "scaled",    "update", "rows"};
+constexpr const char* kKinds[] = {"dense",        "int8",        "zero-point", "quantized",
+                                  "quantized-v2", "channelwise", "sum",        "interleaved",
+                                  "scaled",       "update",      "rows"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;

@@ -277,7 +277,9 @@ class CustomCall(NamedTuple):
 def custom_call(eqn: JaxprEqn) -> CustomCall:
     """JAX wraps each array among the attributes, to hash it."""
     attributes = {name: getattr(value, "val", value) for name, value in eqn.params["attributes"]}
-    return CustomCall(eqn.params["target_name"], attributes, any(eqn.params["input_output_aliases"]))
+    return CustomCall(
+        eqn.params["target_name"], attributes, any(eqn.params["input_output_aliases"])
+    )
 
 
 # Elementwise equations and reductions

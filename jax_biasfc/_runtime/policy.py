@@ -282,7 +282,7 @@ def joins_chain(work: ProductWork) -> bool:
 
 
 def ends_chain(total: int, largest: int) -> bool:
-    """For the bytes of the temporaries that pass between a chain and XLA, which all exist at once."""
+    """For the bytes that pass between a chain and XLA, which all exist at once."""
     return total - largest > _CROSSING_BYTES
 
 

@@ -115,7 +115,9 @@ class _Writer:
             if operation is Operation.LOAD:
                 arguments = [loads.index(arguments[0])]
             register[i] = free.pop()
-            program.append([operation, register[i], *([register[v] for v in reads[i]] or arguments)])
+            program.append(
+                [operation, register[i], *([register[v] for v in reads[i]] or arguments)]
+            )
             for number, array in enumerate(stores, len(loads)):
                 if step.stores[array] == i:
                     program.append([Operation.STORE, number, register[i]])

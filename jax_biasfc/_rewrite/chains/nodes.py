@@ -112,7 +112,7 @@ class _Flattener:
         value = Value(atom.aval, array=atom.val, is_literal=roles.is_scalar(atom.aval))
         if not value.is_literal:
             return value
-        key = atom.aval, np.asarray(atom.val, atom.aval.dtype).tobytes()
+        key = atom.aval, np.asarray(atom.val, value.aval.dtype).tobytes()
         return self._known.setdefault(key, [value])[0]
 
     def _add(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:

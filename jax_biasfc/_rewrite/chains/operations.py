@@ -65,7 +65,7 @@ _not, _abs = _with_bits(Operation.XOR, 1), _with_bits(Operation.AND, 2**31 - 1)
 
 def _arithmetic(prefix: str) -> dict[str, Translation]:
     """What floats and integers both have."""
-    names = "ADD SUBTRACT MULTIPLY MAX MIN LESS LESS_OR_EQUAL EQUAL".split()
+    names = ["ADD", "SUBTRACT", "MULTIPLY", "MAX", "MIN", "LESS", "LESS_OR_EQUAL", "EQUAL"]
     add, subtract, multiply, most, least, less, at_most, equal = (
         Operation[prefix + name] for name in names
     )

@@ -1,10 +1,9 @@
 """Decides which nodes run in which chain, and evaluates a function that way.
 
-Nodes get phases. XLA runs the even ones and a chain runs each odd one, so no chain waits for itself.
+Nodes get phases. XLA runs the even ones and a chain each odd one, so no chain waits for itself.
 """
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,7 +103,10 @@ def _bind(node: Node) -> None:
     is_entered = jax_compat.kind(eqn) in _ENTERED
     changes = jax_compat.changed_functions(eqn, _chained_body) if is_entered else {}
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         arrays = jax_compat.bind(eqn, operands, **changes)
     for value, array in zip(node.results, arrays, strict=True):
         value.array = array

@@ -33,7 +33,7 @@ class _Factor(NamedTuple):
     summed_last: Strided
     summed_first: Strided
     groups: int
-    count: int  # of rows or columns
+    side: int  # its rows or columns
     depth: int
 
     @classmethod
@@ -161,21 +161,21 @@ class _Builder:
         # A kernel reads its weights in either layout, but `x` in only one. It likes few rows.
         x, w = sorted(
             (left, right),
-            key=lambda f: (f.count > 1, f.groups > 1 and not _has_rows(f.summed_last)),
+            key=lambda f: (f.side > 1, f.groups > 1 and not _has_rows(f.summed_last)),
         )
         is_nk = w.summed_last.is_contiguous or not (
             w.summed_first.is_contiguous or _has_rows(w.summed_first)
         )
-        matrix = (w.count, w.depth) if is_nk else (w.depth, w.count)
+        matrix = (w.side, w.depth) if is_nk else (w.depth, w.side)
         operands = [
             self._reshaped(self._made_contiguous(array), (x.groups, *shape))
             for array, shape in [
-                (x.summed_last, (x.count, x.depth)),
+                (x.summed_last, (x.side, x.depth)),
                 (w.summed_last if is_nk else w.summed_first, matrix),
             ]
         ]
         (value,) = node.results
-        flat = _fresh(value.aval.dtype, (x.groups, x.count, w.count))
+        flat = _fresh(value.aval.dtype, (x.groups, x.side, w.side))
         attributes = {"transpose_w": is_nk, "activation": 0}
         self.schedule.call(Call("dense", [*operands, None, None], flat, attributes))
         return self._reshaped(flat if x is left else flat.picked((0, 2, 1)), value.aval.shape)
