@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from rewriting import assert_close, normal
 
 import jax_biasfc as bfc
+from jax_biasfc._rewrite.chains import read_ahead
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 
@@ -268,6 +269,20 @@ def test_large_norms_pay_for_a_chain_of_products_that_xla_would_keep():
     assert_close(program(w, x), fun(w, x))
     assert not kernels_in(compiled(fun, w, x[1:]))
     assert not kernels_in(compiled(functools.partial(fun, norm=jnp.tanh), w, x))
+
+
+def test_waiting_threads_are_told_of_later_weights_that_lie_outside_the_chain(monkeypatch):
+    hints, after = [], read_ahead.after
+    monkeypatch.setattr(read_ahead, "after", lambda *at: hints.append(after(*at)) or hints[-1])
+
+    def fun(small, large, x):
+        h = x @ small @ small
+        return h @ (h[0, :, None] * h[1]) @ large
+
+    args = IDENTITY, normal(WIDTH, 4 * WIDTH), normal(2, WIDTH)
+    assert_close(compiled(fun, *args)(*args), fun(*args))
+    kilobytes = [[4 * vector.shape[0] >> 10 for vector in hint] for hint in hints]
+    assert kilobytes == [[256, 512], [768], [768], []]
 
 
 def test_one_product_is_no_chain():
