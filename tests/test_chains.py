@@ -259,6 +259,49 @@ def test_temporaries_do_not_pile_up_around_a_chain(side):
     assert max(steps.count("dense") for steps in chains_in(program)) <= 3
 
 
+def test_a_large_broadcast_is_left_for_xla_to_fuse():
+    def fun(w, x, table):
+        return abs((x @ w @ w)[:, None] - table).min(1)
+
+    program = compiled(fun, IDENTITY, IDENTITY[:64], jax.ShapeDtypeStruct((5000, WIDTH), "f4"))
+    assert chains_in(program) == ["dense dense"]
+    assert program.memory_analysis().temp_size_in_bytes < 1 << 20
+
+
+def test_parts_of_a_cache_outlive_its_updates_without_a_copy_of_the_whole():
+    def fun(w, x, cache, at):
+        seen = []
+        for i in range(4):
+            x = jnp.tanh(x @ w)
+            cache = lax.dynamic_update_slice(cache, x, (at + i, 0))
+            cache = lax.dynamic_update_slice(cache, cache[4:7], (at - 2, 0))
+            seen.append(lax.dynamic_slice(cache, (at + i - 3, 0), (4, WIDTH)))
+        return cache, seen[0], jnp.stack(seen[1:])
+
+    args = normal(WIDTH, WIDTH), normal(1, WIDTH), normal(1024, WIDTH).copy(), np.int32(5)
+    program, expected = compiled(fun, *args, donate_argnums=2), fun(*args)
+    assert chains_in(program)
+    assert program.memory_analysis().temp_size_in_bytes < args[2].nbytes / 8
+    assert_close(program(*args), expected)
+
+
+def test_more_views_in_a_row_than_python_can_nest_calls():
+    def fun(w, x, rows):
+        for _ in range(600):
+            rows = rows[1:]
+        return x @ w @ w + rows[0], rows
+
+    args = IDENTITY, normal(2, WIDTH), normal(602, WIDTH)
+    assert_close(compiled(fun, *args)(*args), fun(*args))
+
+
+def test_of_two_zeros_the_negative_one_is_the_smaller():
+    check(
+        lambda a, b: (jnp.maximum(0 * a, 0 * b), jnp.minimum(0 * a, 0 * b)),
+        compare=assert_same_bits,
+    )
+
+
 def test_large_norms_pay_for_a_chain_of_products_that_xla_would_keep():
     def fun(w, x, norm=jax.nn.softmax):
         return norm(x @ w) @ w

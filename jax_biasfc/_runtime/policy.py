@@ -286,6 +286,11 @@ def ends_chain(total: int, largest: int) -> bool:
     return total - largest > _CROSSING_BYTES
 
 
+def outgrows_chain(entries: int, held: int) -> bool:
+    """Whether to leave XLA a broadcast of `held` entries, which it may fuse with a sum."""
+    return 4 * entries > _CROSSING_BYTES and entries > 4 * held
+
+
 def suits_rows(entries: int, width: int) -> bool:
     """Whether a row program is as fast as XLA. Narrow rows leave most of each vector empty."""
     return entries <= _FEW_ENTRIES or width >= _WIDE_ROW

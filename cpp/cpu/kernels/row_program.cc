@@ -277,9 +277,10 @@ class Interpreter {
       case Operation::kDivide:
         return Map<2>([](F32 a, F32 b) { return a / b; });
       case Operation::kMax:
-        return Map<2>([](F32 a, F32 b) { return Larger(a, b); });
+        // As in XLA, -0 is the smaller zero.
+        return Map<2>([](F32 a, F32 b) { return a == b ? F32(U32(a) & U32(b)) : Larger(a, b); });
       case Operation::kMin:
-        return Map<2>([](F32 a, F32 b) { return Smaller(a, b); });
+        return Map<2>([](F32 a, F32 b) { return a == b ? F32(U32(a) | U32(b)) : Smaller(a, b); });
       case Operation::kLess:
         return Map<2>([](F32 a, F32 b) { return Truth(a < b); });
       case Operation::kLessOrEqual:

@@ -1,12 +1,14 @@
 """Flattens a jaxpr into one list of nodes, with our ops lowered to the CPU's custom calls."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
 from jax_biasfc._base import jax_compat
@@ -45,9 +47,24 @@ class Node:
     results: list[Value] = dataclasses.field(default_factory=list)
     needs_chain: bool = False  # It stands for a kernel, because XLA would be slow.
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether its result takes the place of its first operand, if that is needed no more."""
+        is_call = self.role is Role.CALL
+        return jax_compat.custom_call(self.eqn).is_in_place if is_call else self.role is Role.UPDATE
+
     @functools.cached_property
     def sources(self) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(s for value in self.operands for s in value.sources))
+
+
+def views_to(value: Value, is_known: Callable[[Value], bool]) -> list[Node]:
+    """The views that lead to a value, in order, from the last that is known. There may be many."""
+    found = []
+    while not is_known(value) and value.maker is not None and value.maker.role is Role.VIEW:
+        found.append(value.maker)
+        value = value.maker.operands[0]
+    return found[::-1]
 
 
 def may_pay(jaxpr: Jaxpr) -> bool:
@@ -93,6 +110,9 @@ def _is_inlined(eqn: JaxprEqn, kind: str) -> bool:
 class _Flattener:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.ahead_of: dict[Node, list[Node]] = collections.defaultdict(list)
+        self._updates: dict[Value, Node] = {}  # the first that would like to overwrite each value
+        self._spared: dict[Value, Value | None] = {}  # the views made before that, and their copies
         self._known: dict[Any, list[Value]] = {}
         self._lowered = functools.cache(_lowered)
 
@@ -115,6 +135,22 @@ class _Flattener:
         key = atom.aval, np.asarray(atom.val, value.aval.dtype).tobytes()
         return self._known.setdefault(key, [value])[0]
 
+    def spared(self, value: Value) -> Value:
+        """A small part of an array that has been updated since is copied ahead of that update.
+
+        To read it from the old array would take a copy of the whole.
+        """
+        root = value.sources[0]
+        if value not in self._spared or root not in self._updates:
+            return value
+        if (copy := self._spared[value]) is None:
+            (eqn,) = jax.make_jaxpr(lax.copy_p.bind)(value.aval).eqns
+            node = Node(eqn, Role.MAP, [value])
+            node.results = [copy := Value(value.aval, node)]
+            self._spared[value] = copy
+            self.ahead_of[self._updates[root]].append(node)
+        return copy
+
     def _add(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         kind = jax_compat.kind(eqn)
         if eqn.primitive is mark_p:
@@ -135,6 +171,13 @@ class _Flattener:
             key = jax_compat.identity(eqn), *operands
             if (known := self._known.setdefault(key, node.results)) is not node.results:
                 return known
+        root = operands[0].sources[0] if operands else None
+        if root and node.overwrites and operands[0].aval.size == root.aval.size:
+            self._updates.setdefault(root, node)
+        if root and node.role is Role.VIEW and root not in self._updates:
+            self._spared |= {v: None for v in node.results if 2 * v.aval.size <= root.aval.size}
+        kept = int(node.overwrites)
+        node.operands = [*operands[:kept], *map(self.spared, operands[kept:])]
         _ = node.sources  # Asked for in order, these take no recursion.
         self.nodes.append(node)
         return node.results
@@ -144,8 +187,10 @@ def flatten(function: Any, arrays: Sequence[Any]) -> tuple[list[Node], list[Valu
     """The nodes that lead to the function's results, in order, and those results."""
     flattener = _Flattener()
     results = flattener.run(function, [Value(jax.typeof(a), array=a) for a in arrays])
+    results = list(map(flattener.spared, results))
+    every = [node for last in flattener.nodes for node in (*flattener.ahead_of.get(last, ()), last)]
     wanted, kept = set(results), []
-    for node in reversed(flattener.nodes):
+    for node in reversed(every):
         if not wanted.isdisjoint(node.results):
             kept.append(node)
             wanted.update(node.operands)

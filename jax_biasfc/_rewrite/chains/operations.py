@@ -121,6 +121,8 @@ def _unrounded(eqn: JaxprEqn, kind: str) -> Translation | None:
     first, *others, result = (aval.dtype for aval in jax_compat.avals_of(eqn))
     if kind == "convert_element_type":
         return _conversion(first, result)
+    if kind == "copy":
+        return lambda _, register: register
     if kind == "select_n":
         return _one(Operation.SELECT) if first == _BOOL and len(others) == 2 else None
     if kind in ("integer_pow", "pow") and dtypes.is_float(first):

@@ -39,6 +39,12 @@ def _users(every: Sequence[Node], results: Sequence[Value]) -> dict[Value, list[
     return users
 
 
+def _outgrows(node: Node, phases: dict[Any, int], phase: int) -> bool:
+    """Whether it spreads that chain's values over an array that XLA might never have to store."""
+    held = sum(value.aval.size for value in node.sources if phases.get(value.maker) == phase)
+    return node.role is Role.MAP and policy.outgrows_chain(node.results[0].aval.size, held)
+
+
 def _earliest_phases(work: Sequence[Node]) -> dict[Any, int]:
     phases: dict[Any, int] = {}
     # For each chain, the bytes of the values that XLA computes for it, or reads from it.
@@ -50,7 +56,8 @@ def _earliest_phases(work: Sequence[Node]) -> dict[Any, int]:
         is_product = node.role in (Role.CALL, Role.DOT) or node.needs_chain
         ready = max(ready, first_open) if is_product else ready
         # Other work stays with what it follows, where it needs no trip through memory.
-        joins = is_product or (node.role is not None and ready % 2 == 1)
+        follows = node.role is not None and ready % 2 == 1
+        joins = is_product or (follows and not _outgrows(node, phases, ready))
         phases[node] = phase = ready + (ready % 2 != joins)
         for value in node.sources:
             if value.maker and (phases[value.maker] - phase) % 2 and value not in counted:
@@ -84,9 +91,8 @@ def _plan(work: Sequence[Node], users: dict[Value, list[Node | None]]) -> list[t
 
 def _evaluate(value: Value) -> Array:
     """Views are evaluated only if XLA's side turns out to need them."""
-    if value.array is None:
-        assert value.maker is not None
-        _bind(value.maker)
+    for view in nodes.views_to(value, lambda other: other.array is not None):
+        _bind(view)
     return value.array
 
 

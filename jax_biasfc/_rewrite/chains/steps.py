@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax_biasfc._base import jax_compat
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._rewrite.chains import operations, roles
-from jax_biasfc._rewrite.chains.nodes import Node, Value
+from jax_biasfc._rewrite.chains.nodes import Node, Value, views_to
 from jax_biasfc._rewrite.chains.roles import Role
 from jax_biasfc._rewrite.chains.schedule import Call, Schedule
 from jax_biasfc._rewrite.chains.strided import Storage, Strided
@@ -55,11 +55,10 @@ class _Builder:
         self._last_user |= dict.fromkeys(wanted)
 
     def array(self, value: Value) -> Strided:
+        for view in views_to(value, self._arrays.__contains__):
+            self._arrays.update(zip(view.results, self._views(view), strict=True))
         if value not in self._arrays:
-            if value.maker is not None and value.maker.role is Role.VIEW:
-                self._arrays.update(zip(value.maker.results, self._views(value.maker), strict=True))
-            else:
-                self._arrays[value] = _fresh(value.aval.dtype, value.aval.shape, value)
+            self._arrays[value] = _fresh(value.aval.dtype, value.aval.shape, value)
         return self._arrays[value]
 
     def contiguous(self, value: Value) -> Strided:
@@ -183,7 +182,7 @@ class _Builder:
     def _call(self, node: Node, result: Strided) -> Strided:
         call = jax_compat.custom_call(node.eqn)
         operands = [self.contiguous(value) if value.aval.size else None for value in node.operands]
-        if call.is_in_place:
+        if node.overwrites:
             result = operands[0] = self._overwritable(node)
         self.schedule.call(Call(ffi.target_of(call.target), operands, result, call.attributes))
         return result
