@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 _KINDS = {
     "remat2": "checkpoint",
@@ -74,6 +74,11 @@ def constants_first(function: ClosedJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """The same, but the jaxpr takes those constants as its first arguments."""
     jaxpr, consts = opened(function)
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), consts
+
+
+def define_pruning(primitive: core.Primitive, rule: Callable[[list[bool], JaxprEqn], Any]) -> None:
+    """`rule` gets which results are used, and the equation. Newer versions pass more between."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def changed_functions(eqn: JaxprEqn, change: Callable[[Any], Any]) -> dict[str, Any]:

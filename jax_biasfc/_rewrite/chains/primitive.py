@@ -120,6 +120,6 @@ nodes.mark_p.def_abstract_eval(_plain)
 ad.primitive_jvps[nodes.mark_p] = _jvp
 ad.primitive_transposes[nodes.mark_p] = _transpose
 batching.primitive_batchers[nodes.mark_p] = _batch
-partial_eval.dce_rules[nodes.mark_p] = _drop_unused
+jax_compat.define_pruning(nodes.mark_p, _drop_unused)
 mlir.register_lowering(nodes.mark_p, lambda _, *values, region: _plain(*values, region=region))
 mlir.register_lowering(nodes.mark_p, _lower_for_cpu, platform="cpu")
