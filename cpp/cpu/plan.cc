@@ -13,6 +13,8 @@ constexpr int64_t kMaxDepth = 16 << 10;
 // The depth is split until there are about this many blocks to share, each worth a thread's while.
 constexpr int64_t kEnoughBlocks = 8;
 constexpr int64_t kMinSliceBytes = 128 << 10;
+// Work is brief if it would not pay for this many times the threads that it may have.
+constexpr int kBrief = 16;
 
 // The most columns in a block. Its sums and the part of x in use stay in a 512 KB L2 cache.
 int64_t BlockColumns(const ProductKernel& kernel, int64_t rows) {
@@ -127,6 +129,7 @@ Plan PlanFor(const Product& p, const ProductKernel& kernel, double weight_bytes,
   // join, if the pool has them, to make the rounds whole.
   const int64_t whole_rounds = Max(plan.tasks / worth, 1);
   plan.threads = worth == 1 ? 1 : Min(CeilDiv(plan.tasks, whole_rounds), available);
+  plan.is_brief = ThreadsFor(p, weight_bytes, kBrief * available) < kBrief * available;
   return plan;
 }
 

@@ -28,6 +28,7 @@ struct Plan {
   int64_t max_columns;   // the most in a block, which is a whole number of tasks
   int64_t tasks;
   int threads;
+  bool is_brief;  // for ParallelFor
 };
 
 // The position in the stack of the weights that entry `group` of the index picks.

@@ -162,8 +162,9 @@ void RunBlocks(const Problem& p, ProductKernel (*choose)(const Problem&, int64_t
   const ProductKernel kernel = choose(p, BlockRows(p));
   const Plan plan = PlanFor(p, kernel, weight_bytes, pool.size());
   const ProductJob job(p, kernel, plan);
-  ParallelFor(pool, plan.threads, plan.tasks,
-              [&job](int64_t begin, int64_t end) { job.Run(begin, end); });
+  ParallelFor(
+      pool, plan.threads, plan.tasks, [&job](int64_t begin, int64_t end) { job.Run(begin, end); },
+      plan.is_brief);
 }
 
 // The same, but a matrix that several groups pick is read once for all of them.
@@ -248,14 +249,18 @@ void ProductBatch::Defer(const Problem& p, ProductKernel (*choose)(const Problem
 void ProductBatch::Finish() {
   if (jobs_.empty()) return;
   int64_t tasks = 0, threads = 0;
-  for (const auto& job : jobs_) tasks += job->plan().tasks, threads += job->plan().threads;
-  ParallelFor(pool_, Min(threads, pool_.size()), tasks, [this](int64_t begin, int64_t end) {
+  bool is_brief = true;
+  for (const auto& job : jobs_) {
+    tasks += job->plan().tasks, threads += job->plan().threads, is_brief &= job->plan().is_brief;
+  }
+  const auto run = [this](int64_t begin, int64_t end) {
     for (const auto& job : jobs_) {
       const int64_t count = job->plan().tasks;
       job->Run(Max(begin, 0), Min(end, count));
       begin -= count, end -= count;
     }
-  });
+  };
+  ParallelFor(pool_, Min(threads, pool_.size()), tasks, run, is_brief);
   jobs_.clear();
 }
 

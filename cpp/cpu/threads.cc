@@ -21,7 +21,7 @@ namespace {
 // its thread back.
 constexpr std::chrono::microseconds kLinger{100};
 // Even a waiting helper costs a few cache misses to reach.
-constexpr double kMinNanosecondsPerThread = 4000;
+constexpr double kMinNanosecondsPerThread = 3000;
 constexpr int kMaxHelpers = 255;
 // The caller invites this many helpers, and each of them this many more. Waking a thread takes
 // microseconds, so a caller that invited them all would spend longer on that than on its share.
@@ -52,6 +52,7 @@ struct Job {
   Pool* pool;
   int64_t tasks;
   int threads;
+  bool is_brief;
   const int callers_core = CurrentCore();
   std::atomic<int64_t> next{0}, done{0};
   std::atomic<bool> out_of_memory{false};
@@ -65,7 +66,7 @@ struct Job {
   Range Claim() {
     const int64_t left = tasks - next.load(std::memory_order_relaxed);
     if (left <= 0) return {tasks, tasks};
-    const int64_t count = TasksToClaim(left, threads);
+    const int64_t count = TasksToClaim(left, threads, is_brief);
     const int64_t begin = next.fetch_add(count, std::memory_order_relaxed);
     return {std::min(begin, tasks), std::min(begin + count, tasks)};
   }
@@ -150,7 +151,7 @@ void Invite(const std::shared_ptr<Job>& job, int first_seat) noexcept {
 }  // namespace
 
 void ParallelFor(Pool& pool, int threads, int64_t tasks,
-                 const std::function<void(int64_t, int64_t)>& run) {
+                 const std::function<void(int64_t, int64_t)>& run, bool is_brief) {
   if (threads <= 1 || tasks <= 1) return run(0, tasks);
   // Shared, because a helper may start after this call has returned.
   const auto job = std::make_shared<Job>();
@@ -158,14 +159,15 @@ void ParallelFor(Pool& pool, int threads, int64_t tasks,
   job->pool = &pool;
   job->tasks = tasks;
   job->threads = std::min<int64_t>(threads, tasks);
+  job->is_brief = is_brief;
   Invite(job, 0);
   job->Work(job->Claim());
   for (int spins = 0; job->done.load(std::memory_order_acquire) < tasks; ++spins) Relax(spins);
   if (job->out_of_memory) throw std::bad_alloc();
 }
 
-int64_t TasksToClaim(int64_t left, int threads) {
-  return std::max<int64_t>(1, left / (2 * threads));
+int64_t TasksToClaim(int64_t left, int threads, bool is_brief) {
+  return std::max<int64_t>(1, left / (is_brief ? threads : 2 * threads));
 }
 
 int ThreadsFor(int available, double bytes, double multiply_adds) {

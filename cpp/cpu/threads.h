@@ -21,11 +21,12 @@ class Pool {
 // claims ranges too, and waits only for those that another thread has started, so a busy pool
 // cannot deadlock it. If a range throws std::bad_alloc, so does this, once all have ended.
 void ParallelFor(Pool& pool, int threads, int64_t tasks,
-                 const std::function<void(int64_t, int64_t)>& run);
+                 const std::function<void(int64_t, int64_t)>& run, bool is_brief = false);
 
 // How many of the tasks that are left a thread takes at once. Long ranges at first keep streams of
-// memory unbroken, and short ones at the end let the threads finish together.
-int64_t TasksToClaim(int64_t left, int threads);
+// memory unbroken, and short ones at the end let the threads finish together. In brief work a
+// slow thread costs less than starting new streams does, so there the ranges are twice as long.
+int64_t TasksToClaim(int64_t left, int threads, bool is_brief);
 
 // How many of the available threads pay off, for work that moves this many bytes and does this much
 // arithmetic.

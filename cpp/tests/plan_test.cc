@@ -29,7 +29,8 @@ std::vector<int64_t> Shares(const Product& p, const Plan& plan) {
   std::vector<int64_t> shares(plan.threads);
   for (int64_t task = 0; task < plan.tasks;) {
     int64_t& first_idle = *std::min_element(shares.begin(), shares.end());
-    for (int64_t left = TasksToClaim(plan.tasks - task, plan.threads); left > 0; --left, ++task) {
+    const int64_t end = task + TasksToClaim(plan.tasks - task, plan.threads, plan.is_brief);
+    for (; task < end; ++task) {
       const int64_t column = task % plan.column_tasks * plan.task_columns;
       const int64_t k = task / plan.column_tasks * plan.split.slice_depth;
       first_idle += std::min(plan.task_columns, p.columns - column) *

@@ -34,6 +34,12 @@ BFC_INLINE Halves HighHalves(U32 v) {
   return Halves(
       _mm_blend_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1), 0b1100));
 }
+BFC_INLINE Bytes LowBytes(U32 v) {
+  const __m256i bytes = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
+  const __m128i joined =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
+  return LoadBits<Bytes>(&joined);
+}
 BFC_INLINE Halves ToF16(F32 v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 BFC_INLINE U32 LookUpBytes(U32 table, U32 indices) {

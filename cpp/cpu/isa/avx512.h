@@ -36,6 +36,7 @@ BFC_INLINE F32 Widen(const int8_t* p) {
                                  F32);
 }
 BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Halves); }
+BFC_INLINE Bytes LowBytes(U32 v) { return __builtin_convertvector(v, Bytes); }
 BFC_INLINE Halves ToF16(F32 v) {
   return Halves(_mm512_maskz_cvtps_ph(kAllLanes, v, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -24,6 +24,10 @@ BFC_INLINE F32 Widen(const int8_t* p) {
   return F32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));
 }
 BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Halves); }
+BFC_INLINE Bytes LowBytes(U32 v) {
+  const uint8x16_t picked = vqtbl1q_u8(uint8x16_t(v), uint8x16_t(vdupq_n_u32(0x0c080400)));
+  return LoadBits<Bytes>(&picked);
+}
 BFC_INLINE Halves ToF16(F32 v) {
   return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v))));
 }

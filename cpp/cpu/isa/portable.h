@@ -32,6 +32,7 @@ BFC_INLINE F32 Widen(const F16* p) {
 }
 
 BFC_INLINE Halves HighHalves(U32 v) { return __builtin_convertvector(v >> 16, Halves); }
+BFC_INLINE Bytes LowBytes(U32 v) { return __builtin_convertvector(v, Bytes); }
 BFC_INLINE Halves ToF16(F32 v) {
   const U32 magnitude = U32(v) & 0x7fffffff;
   const F32 size = F32(magnitude);

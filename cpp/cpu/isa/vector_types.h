@@ -6,6 +6,7 @@
 //   Madd(a, b, c)          a * b + c on F32 and F64
 //   Widen(p)               an F32 from BF16, F16 or int8_t elements
 //   HighHalves(v)          the top 16 bits of each lane of a U32
+//   LowBytes(v)            the bottom 8 bits of each lane of a U32
 //   ToF16(v)               F32 rounded to the bits of float16
 //   LookUpBytes(table, i)  each byte of i, from 0 to 15, picks one of the table's nearest 16 bytes
 //   SplatQuarter(p)        with 64-byte vectors only: a U32 of four copies of 16 bytes

@@ -6,6 +6,7 @@
 #include "cpu/kernels/dot_product.h"
 #include "cpu/kernels/lane_product.h"
 #include "cpu/kernels/mixed_product.h"
+#include "cpu/kernels/narrow_product.h"
 #include "cpu/kernels/packed_weights.h"
 
 namespace bfc::cpu::BFC_ISA {
@@ -68,6 +69,9 @@ ProductKernel DenseKernel(const Product& p, int64_t rows) {
         });
       }
     }
+  }
+  if constexpr (std::is_same_v<Kind, FloatKind<float>>) {
+    if (Narrow<Kind>::Suits(p)) kernel.accumulate = Narrow<Kind>::template Accumulate<Element>;
   }
   if (kernel.reach == Reach::kWide && rows <= kFewRows) kernel.short_depth = 512;
   return kernel;

@@ -141,7 +141,7 @@ BFC_INLINE Bytes RoundToBytes(F32 v, Rounding rounding, I32 zero, int32_t low, i
     const F32 rest = v - __builtin_convertvector(whole, F32);
     whole += (rest <= -0.5f) - (rest >= 0.5f);  // true is -1
   }
-  return __builtin_convertvector(whole + zero, Bytes);
+  return LowBytes(U32(whole + zero));
 }
 
 // The build turns off contraction, so the multiplication and the addition each round.

@@ -8,7 +8,7 @@
 
 #pragma once
 
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/runs_of_x.h"
 
 namespace bfc::cpu::BFC_ISA {
 
@@ -94,18 +94,18 @@ struct FloatActivations {
 template <class X>
 void PrepareBlocks(const Product& product, const Block& block, void* x) {
   static_assert(sizeof(X) <= (kBlock + kBlock / kPreparedShare) * sizeof(float));
-  constexpr int kStep = 16 * kBlock;
   const auto& p = static_cast<const QuantizedProduct&>(product);
-  for (int64_t row = 0; row < block.rows; ++row) {
-    X* to = static_cast<X*>(x) + row;
-    for (int64_t k = 0; k < block.depth; k += kStep) {
-      alignas(kCacheLine) float values[kStep];
-      const int64_t count = Min(kStep, block.depth - k);
-      Convert(p.x, XOffset(p, block) + row * p.depth + k, count, values);
-      for (int64_t i = count; i % kBlock; ++i) values[i] = 0;
-      for (int64_t i = 0; i < count; i += kBlock, to += block.rows) to->Set(p, values + i);
+  ForRunsOfX(p, block, [&](int64_t row, int64_t k, const float* values) {
+    X* const to = static_cast<X*>(x) + k / kBlock * block.rows + row;
+    const int64_t blocks = CeilDiv(Min(kRunDepth, block.depth - k), kBlock);
+    if constexpr (std::is_same_v<X, FloatBlock>) {
+      for (int i = 0; i < blocks; ++i) to[i * block.rows].Set(p, values + i * kBlock);
+    } else {
+      RoundedRun run;
+      run.Set(p, values);
+      for (int i = 0; i < blocks; ++i) to[i * block.rows].Set(p, run, i);
     }
-  }
+  });
 }
 
 using Widener = void (*)(const uint32_t*, const Table&, uint32_t*);

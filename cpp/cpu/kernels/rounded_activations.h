@@ -6,8 +6,7 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-// A block of x. Takes the same steps as `round_activations` in Python, so that both round every
-// value alike.
+// A block of one row of x.
 template <int kPlanes>
 struct RoundedBlock {
   uint32_t words[kPlanes * kBlockSteps];
@@ -16,39 +15,18 @@ struct RoundedBlock {
   float minus_codes[2];  // their negated sum, for taking zero points out of a product
   float sum[2];          // of the values, for offsets to multiply
 
-  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
-    // Compared as integers, NaN is larger than infinity, and so is never lost.
-    const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
-    I32 sizes = {};
-    BFC_UNROLL for (int i = 0; i < kBlock; i += kFloatLanes) {
-      sizes = larger(sizes, LoadBits<I32>(x + i) & INT32_MAX);
+  BFC_INLINE void Set(const RoundedRun& run, int block) {
+    // memcpy might store half vectors, and a load of a whole one would then stall.
+    ForVectors<uint32_t>(kBlockSteps, [&](int64_t i, auto lanes) {
+      lanes.Put(words + i, lanes.template Get<uint32_t>(run.words + block * kBlockSteps + i));
+    });
+    step = run.step[2 * block];
+    BFC_UNROLL for (int half = 0; half < 2; ++half) {
+      minus_codes[half] = static_cast<int32_t>(-run.total[2 * block + half]);
+      sum[half] = run.sum[2 * block + half];
     }
-    const int32_t bits = Reduce(sizes, larger);
-    if (bits >= 0x7f800000) {
-      *this = {{}, __builtin_nanf(""), {}, {}};
-      return;
-    }
-    const float largest = LoadBits<float>(&bits), inverse = largest > 1e-36f ? 127 / largest : 0;
-    F32 halves[2] = {};
-    int32_t codes[kBlock];
-    BFC_UNROLL for (int i = 0; i < kBlock; i += kFloatLanes) {
-      const F32 rounded = RoundToEven(Load<float>(x + i) * inverse);
-      Store(codes + i, __builtin_convertvector(rounded, I32));
-      halves[2 * i / kBlock] += rounded;
-    }
-    int8_t bytes[kBlock];
-    for (int i = 0; i < kBlock; ++i) bytes[i] = codes[i];
-    __builtin_memcpy(words, bytes, kBlock);
-    step = largest * static_cast<float>(1.0 / 127);
-    const bool is_split = GroupCursor::IsSplit(p);
-    minus_codes[0] = is_split ? -SumLanes(halves[0]) : 0;
-    minus_codes[1] = -SumLanes(is_split ? halves[1] : halves[0] + halves[1]);
-    BFC_UNROLL for (int half = 0; half < 2; ++half) sum[half] = -minus_codes[half] * step;
   }
 };
-
-// These integers stay below 2^24, so floats hold them exactly.
-BFC_INLINE F32 ToFloats(U32 totals) { return __builtin_convertvector(I32(totals), F32); }
 
 // What the methods share: the walk over a block's steps and groups. A method gives `Start(x, half,
 // v)`, the sums at the start of the group that ends with that half; `Step<step>(x, sums)`; and
@@ -82,9 +60,9 @@ BFC_INLINE void MultiplyIntegers(const Method& method, const typename Method::X*
 struct ByteBlock : RoundedBlock<kParts<IntKind>> {
   uint32_t start[2];  // for the sums: it cancels the excess
 
-  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
-    RoundedBlock::Set(p, x);
-    const auto* codes = reinterpret_cast<const int8_t*>(words);
+  BFC_INLINE void Set(const QuantizedProduct& p, const RoundedRun& run, int block) {
+    RoundedBlock::Set(run, block);
+    const auto* codes = reinterpret_cast<const int8_t*>(run.words) + block * kBlock;
     start[0] = GroupCursor::IsSplit(p) ? -Excess(codes, kBlock / 2) : 0;
     start[1] = -Excess(codes, kBlock) - start[0];
     SplitX<IntKind>(words, kBlockSteps, kBlockSteps);
@@ -122,10 +100,10 @@ template <int kBits>
 struct SmallBlock : RoundedBlock<1> {
   uint32_t start[2];  // for the sums: it takes that out again
 
-  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
-    RoundedBlock::Set(p, x);
+  BFC_INLINE void Set(const QuantizedProduct&, const RoundedRun& run, int block) {
+    RoundedBlock::Set(run, block);
     BFC_UNROLL for (int half = 0; half < 2; ++half) {
-      start[half] = static_cast<int32_t>(minus_codes[half]) * (1 << (kBits - 1));
+      start[half] = -run.total[2 * block + half] << (kBits - 1);
     }
   }
 };
@@ -181,8 +159,8 @@ struct SmallValues {
 constexpr uint32_t kOffsets = kEachByte * kUnsignedOffset;
 
 struct UnsignedBlock : RoundedBlock<1> {
-  BFC_INLINE void Set(const QuantizedProduct& p, const float* x) {
-    RoundedBlock::Set(p, x);
+  BFC_INLINE void Set(const QuantizedProduct&, const RoundedRun& run, int block) {
+    RoundedBlock::Set(run, block);
     for (uint32_t& word : words) word ^= kOffsets;
   }
 };

@@ -13,60 +13,6 @@
 
 namespace bfc::cpu::BFC_ISA {
 
-constexpr int kRunBlocks = 8, kRunDepth = kRunBlocks * kBlock, kRunSteps = kRunBlocks * kBlockSteps;
-// Groups are at least half a block, so whatever belongs to a group is kept for each half. Where a
-// block is not split between two groups, its first half speaks for all of it.
-constexpr int kHalfBlock = kBlock / 2, kRunHalves = 2 * kRunBlocks;
-
-// A run of one row of x. It rounds as `RoundedBlock` does, but reduces many blocks at once.
-struct RoundedRun {
-  uint32_t words[kRunSteps];
-  float step[kRunHalves];
-  uint32_t start[kRunHalves];  // for the sums: it cancels the excess
-  float sum[kRunHalves];       // of the values, for offsets to multiply
-
-  BFC_INLINE void Set(const float* x, bool is_split) {
-    constexpr int kVectors = kHalfBlock / kFloatLanes;
-    // Compared as integers, NaN is larger than infinity, and so is never lost.
-    const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
-    const auto other_half = [](auto v) { return Shuffle<Neighbours>(v, v); };
-    for (int first = 0; first < kRunHalves; first += kFloatLanes, x += kFloatLanes * kHalfBlock) {
-      I32 sizes[kFloatLanes] = {};
-      BFC_UNROLL for (int half = 0; half < kFloatLanes; ++half) {
-        BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const I32 size = LoadBits<I32>(x + half * kHalfBlock + v * kFloatLanes) & INT32_MAX;
-          sizes[half] = v ? larger(sizes[half], size) : size;
-        }
-      }
-      const I32 of_halves = CombineEach(sizes, larger);
-      const I32 bits = larger(of_halves, other_half(of_halves));
-      const F32 largest = F32(bits);
-      float inverse[kFloatLanes];
-      Store(inverse, largest > 1e-36f ? 127 / largest : F32{});
-      U32 totals[kFloatLanes] = {};
-      BFC_UNROLL for (int half = 0; half < kFloatLanes; ++half) {
-        BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const int i = half * kHalfBlock + v * kFloatLanes;
-          // The sum has no bits left for a fraction, and its low bits are then the integer. If the
-          // block is not finite they mean nothing, and its step is NaN.
-          const F32 shifter = Splat(0x1.8p23f);
-          const U32 codes = U32(Load<float>(x + i) * inverse[half] + shifter) - U32(shifter);
-          Store(reinterpret_cast<int8_t*>(words) + first * kHalfBlock + i,
-                __builtin_convertvector(codes, Bytes));
-          totals[half] += codes;
-        }
-      }
-      U32 codes = SumEach(totals);
-      if (!is_split) codes += other_half(codes);
-      const F32 steps =
-          bits < 0x7f800000 ? largest * static_cast<float>(1.0 / 127) : Splat(__builtin_nanf(""));
-      Store(step + first, steps);
-      Store(start + first, -codes * kUnsignedOffset);
-      Store(sum + first, ToFloats(codes) * steps);
-    }
-  }
-};
-
 // How often the weights' scales change. Scales that last a whole run are applied once, at its end.
 enum class ScaleEach { kHalf, kBlock, kRun };
 
@@ -85,24 +31,9 @@ struct RoundedStrips {
   static void Prepare(const Product& product, const Block& block, void* x) {
     static_assert(sizeof(RoundedRun) <= (kBlock + kPreparedPadding) * sizeof(float));
     const auto& p = static_cast<const QuantizedProduct&>(product);
-    for (int64_t row = 0; row < block.rows; ++row) {
-      RoundedRun* to = static_cast<RoundedRun*>(x) + row;
-      for (int64_t k = 0; k < block.depth; k += kRunDepth, to += block.rows) {
-        const int64_t count = Min(kRunDepth, block.depth - k);
-        const int64_t offset = XOffset(p, block) + row * p.depth + k;
-        alignas(kCacheLine) float copy[kRunDepth];
-        const float* values = copy;
-        if (p.x.type == Type::kF32 && count == kRunDepth) {
-          values = static_cast<const float*>(p.x.data) + offset;
-        } else {
-          Convert(p.x, offset, count, copy);
-          for (int64_t i = RoundUp(count, kFloatLanes); i < kRunDepth; i += kFloatLanes) {
-            Store(copy + i, F32{});
-          }
-        }
-        to->Set(values, GroupCursor::IsSplit(p));
-      }
-    }
+    ForRunsOfX(p, block, [&](int64_t row, int64_t k, const float* values) {
+      static_cast<RoundedRun*>(x)[k / kRunDepth * block.rows + row].Set(p, values);
+    });
   }
 
   // Fills one vector of columns of a strip.

@@ -42,7 +42,7 @@ BFC_INLINE void StoreWords(Element* p, F32 words) {
   } else if constexpr (sizeof(Element) == 2) {
     Store(p, words);
   } else {
-    StoreBits(p, __builtin_convertvector(I32(words), Bytes));
+    StoreBits(p, LowBytes(U32(words)));
   }
 }
 
