@@ -24,7 +24,9 @@ SAVED = Path("build/benchmark-peers.json")
 ROUNDS = 5
 FINALISTS = 3  # At most, and only those within CLOSE of the fastest.
 CLOSE = 1.35
-BANDWIDTH_SHARE = {"f32": 0.85, "bf16": 0.85, "q8a": 0.75, "q4a": 0.75, "i8": 0.75}
+BANDWIDTH_SHARE = {"f32": 0.85, "bf16": 0.85} | dict.fromkeys(
+    ("f16", "q8", "q4", "q8a", "q4a", "i8"), 0.8
+)
 
 
 def _entrants(task: Task) -> Iterator[tuple[str, Task]]:

@@ -15,11 +15,11 @@ class Suite(NamedTuple):
 
 
 RACES = {
-    "few": Suite("1 to 16 rows, float32", 1.05, 0.8),
+    "few": Suite("1 to 16 rows, float32", 1.05, 0.9),
     "narrow": Suite("1 to 16 rows, bf16 and f16 weights", 1.6, 1.1),
-    "prompt": Suite("128 and 1024 rows, float32", 0.95, 0.85),
-    "weights": Suite("8- and 4-bit weights", 1.4, 0.85),
-    "activations": Suite("8- and 4-bit weights, int8 activations", 1.3, 0.85),
+    "prompt": Suite("128 and 1024 rows, float32", 0.95, 0.9),
+    "weights": Suite("8- and 4-bit weights", 1.4, 0.9),
+    "activations": Suite("8- and 4-bit weights, int8 activations", 1.3, 0.9),
     "int8": Suite("fc_int8", 2.1, 1.0),
     "channelwise": Suite("bias_add and axpy (native), small gemv", 1.6, 0.9),
 }
