@@ -302,16 +302,17 @@ def test_of_two_zeros_the_negative_one_is_the_smaller():
     )
 
 
-def test_large_norms_pay_for_a_chain_of_products_that_xla_would_keep():
-    def fun(w, x, norm=jax.nn.softmax):
-        return norm(x @ w) @ w
+def test_a_large_softmax_pays_for_a_chain_of_products_that_xla_would_keep():
+    def fun(x, between=jax.nn.softmax):
+        return between(x @ x.swapaxes(-1, -2)) @ x
 
-    w, x = normal(WIDTH, WIDTH), normal(256, WIDTH)
-    program = compiled(fun, w, x)
+    x = normal(16, 128, 32)
+    program = compiled(fun, x)
     assert chains_in(program) == ["dense rows dense"]
-    assert_close(program(w, x), fun(w, x))
-    assert not kernels_in(compiled(fun, w, x[1:]))
-    assert not kernels_in(compiled(functools.partial(fun, norm=jnp.tanh), w, x))
+    assert_close(program(x), fun(x))
+    assert not kernels_in(compiled(functools.partial(fun, between=jnp.tanh), x))
+    for shape in [(15, 128, 32), (99, 127, 32), (99, 128, 31), (1024, 256)]:
+        assert not kernels_in(compiled(fun, normal(*shape)))
 
 
 def test_waiting_threads_are_told_of_later_weights_that_lie_outside_the_chain(monkeypatch):

@@ -36,6 +36,14 @@ EDGES = {
     ),
     "narrow weights": ((256, 128, 128, "bfloat16"), (257, 128, 128, "bfloat16")),
     "few rows": ((64, 256, 256), (65, 256, 256)),
+    "few rows, in groups": (
+        (16, 64, 128, "float32", False, (99,)),
+        (17, 64, 128, "float32", False, (99,)),
+    ),
+    "tiny, in groups": (
+        (16, 16, 16, "float32", False, (999,)),
+        (17, 16, 16, "float32", False, (999,)),
+    ),
     "shallow": ((65, 64, 2**16), (65, 63, 2**16)),
     "shallow, few rows": ((64, 63, 2**16), (65, 63, 2**16)),
     "stacked": ((256, 256, 256, "float32", True), (257, 256, 256, "float32", True)),
@@ -54,6 +62,20 @@ def test_threshold(edge):
 def rewritten_to_kernel(fun, *shapes, dtype="bfloat16"):
     arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     return bool(helpers.kernels_in(jax.jit(bfc.accelerate(fun)).lower(*arrays)))
+
+
+@pytest.mark.parametrize(
+    ("native", "plain"),
+    [
+        ((512, 1024, 32), (512, 1024, 33)),
+        ((2**14, 256, 16), (2**14, 255, 16)),
+        ((2**14 - 1, 64, 16), (2**14, 64, 16)),
+    ],
+)
+def test_thresholds_of_weights_that_come_first(native, plain):
+    sizes = [((n, k), (k, m)) for n, k, m in (native, plain)]
+    found = [rewritten_to_kernel(jnp.matmul, *shapes, dtype="float32") for shapes in sizes]
+    assert found == [True, False]
 
 
 def test_thresholds_of_caches():

@@ -36,10 +36,15 @@ _INTERLEAVED_ROWS = 32  # Beyond this, XLA's faster arithmetic repays its copy o
 _AMX_ROWS = 32  # Beyond this, XLA with AMX outruns the kernels on int8 or bf16.
 _ROW_COST = 32  # To write one row takes as long as XLA takes to rewrite this many entries.
 _SHALLOW = 64  # XLA fuses a sum of fewer terms with its neighbours.
+_TINY = 1 << 12  # Many products of up to this many multiplications have a kernel of their own.
+_THIN = 32  # A second side with up to this many columns may be the activations.
+_COSTLY_TRANSPOSE = 1 << 18  # This many entries are beyond a core's own cache.
 _BEYOND_CACHE = 1 << 21  # This many weights come from memory at every call.
 _LONG_SIDE = 2048  # A matrix with both sides this long gains from prefetching at any row count.
 _FEW_ENTRIES = 1 << 12  # One at a time, these take no longer than it does to leave a chain.
 _WIDE_ROW = 16  # A row of this many entries fills a vector.
+# With a shorter side, XLA is faster on a large float32 layer, or on the heads of attention.
+_SHORT_SIDE, _SHORT_HEAD, _SHORT_SEQUENCE = 256, 32, 128
 _CROSSING_BYTES = 4 << 20  # So much still lies in a cache when its turn comes.
 _FRESH_BYTES = 32 << 20  # From this size on, malloc maps new pages for every array.
 
@@ -221,6 +226,8 @@ def _cpu_product(work: ProductWork) -> Choice:
         return Choice(False, "XLA fuses so short a sum with its neighbours")
     if work.in_bf16 and ffi.instruction_set() == "avx512bf16":
         return Choice(True, "the kernel multiplies pairs of bf16")
+    if work.groups > 1 and wide and not work.indexed and _is_stubby(work):
+        return Choice(False, "XLA is faster on many small matrices")
     if work.rows <= _FEW_ROWS:
         return Choice(True, "few rows")
     if work.indexed and work.rows <= _MANY_ROWS:
@@ -234,6 +241,20 @@ def _cpu_product(work: ProductWork) -> Choice:
     if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
         return Choice(True, "a large result, written to huge pages")
     return Choice(False, "XLA is as fast with many rows")
+
+
+def _is_stubby(work: ProductWork) -> bool:
+    """Whether its rows are few, and still its result or `x` is nearly as large as its weights."""
+    is_tiny = work.rows * work.depth * work.columns <= _TINY
+    return not is_tiny and min(work.depth, work.columns) < 4 * work.rows <= 4 * _FEW_ROWS
+
+
+def pays_to_swap(long: int, depth: int, short: int) -> bool:
+    """Whether `[long, depth] @ [depth, short]` should take its first side for the weights.
+
+    The result then comes out transposed, which slows what XLA fuses with it.
+    """
+    return short <= _THIN and (long * short < _COSTLY_TRANSPOSE or depth >= 16 * short)
 
 
 def pays_for_integers(rows: int) -> bool:
@@ -268,9 +289,9 @@ def pays_for_chain(calls: int, dots: Sequence[ProductWork], reduces: bool) -> bo
     """For a chain of these kernels' calls, and of `dots`, which alone would be left to XLA.
 
     Around one product, a chain would only do what XLA's two fusions do. With no call to save, its
-    gain is in norms and softmaxes, if those are large.
+    gain is in attention's softmax, if that is large. XLA fuses a norm with a float32 product.
     """
-    large = sum(work.groups * work.rows * work.columns >= _SMALL_WIDE for work in dots)
+    large = sum(w.groups > 1 and w.groups * w.rows * w.columns >= _SMALL_WIDE for w in dots)
     return calls + len(dots) > 1 and (calls > 0 or (reduces and large > 1))
 
 
@@ -278,7 +299,9 @@ def joins_chain(work: ProductWork) -> bool:
     """Whether a chain takes a product that has no call of its own, sooner than end there."""
     if work.groups * work.rows * work.depth * work.columns < _SMALL_WIDE * _WIDE_ROW:
         return True
-    return work.weights == "float32" and work.depth >= _WIDE_ROW
+    short, long = sorted((work.depth, work.columns))
+    is_attention = work.groups > 1 and short >= _SHORT_HEAD and long >= _SHORT_SEQUENCE
+    return work.weights == "float32" and (is_attention or short >= _SHORT_SIDE)
 
 
 def ends_chain(total: int, largest: int) -> bool:

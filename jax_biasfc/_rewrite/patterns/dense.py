@@ -16,9 +16,7 @@ from jax_biasfc._rewrite.graph import Graph, variables
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import Value, is_static
-
-# Only decides which operand counts as the weights: up to here, the larger one bounds the time.
-_THIN = 32
+from jax_biasfc._runtime import policy
 
 
 def match(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
@@ -67,7 +65,7 @@ def obstacle(
 
 def _weights_come_first(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
     """Whether this is `w @ x`, and not `x @ w`."""
-    (left, right, _), (*avals, _) = letters_of(eqn), avals_of(eqn)
+    (left, right, result), (*avals, _) = letters_of(eqn), avals_of(eqn)
     if lhs.is_lazy != rhs.is_lazy or not is_static(*avals):
         return lhs.is_lazy
     sizes = dict(zip(left + right, avals[0].shape + avals[1].shape, strict=True))
@@ -78,7 +76,8 @@ def _weights_come_first(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
         return False
     only_lhs_is_stacked = lhs.best.is_sliced and not rhs.best.is_sliced
     lhs_is_narrower = lhs.best.source.dtype.itemsize < rhs.best.source.dtype.itemsize
-    return rhs_free <= _THIN or only_lhs_is_stacked or lhs_is_narrower
+    depth = axes.count(axes.without(left, result), sizes)
+    return policy.pays_to_swap(lhs_free, depth, rhs_free) or only_lhs_is_stacked or lhs_is_narrower
 
 
 def shared_entries(graph: Graph, eqn: JaxprEqn, x: Any, w: Any) -> int:
