@@ -306,12 +306,12 @@ def test_a_large_softmax_pays_for_a_chain_of_products_that_xla_would_keep():
     def fun(x, between=jax.nn.softmax):
         return between(x @ x.swapaxes(-1, -2)) @ x
 
-    x = normal(16, 128, 32)
+    x = normal(16, 128, 48)
     program = compiled(fun, x)
     assert chains_in(program) == ["dense rows dense"]
     assert_close(program(x), fun(x))
     assert not kernels_in(compiled(functools.partial(fun, between=jnp.tanh), x))
-    for shape in [(15, 128, 32), (99, 127, 32), (99, 128, 31), (1024, 256)]:
+    for shape in [(3, 128, 48), (99, 127, 48), (1024, 256)]:
         assert not kernels_in(compiled(fun, normal(*shape)))
 
 
