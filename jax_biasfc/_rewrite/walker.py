@@ -94,17 +94,19 @@ class Walker:
         The results at the positions in `handed_back` are left out, and come back as `None`.
         """
         inputs = [Value.given(argument) for argument in arguments]
+        is_lazy, before = any(map(sources.is_source, arguments)), self._changes
 
-        def evaluate() -> list[Any]:
-            return self._if_changed(
-                lambda: self._results(function, inputs, handed_back),
-                lambda: core.jaxpr_as_fun(function)(*arguments),
-                any(map(sources.is_source, arguments)),
-            )
+        def rewritten() -> list[Any]:
+            return self._results(function, inputs, handed_back)
+
+        def original() -> list[Any]:
+            return core.jaxpr_as_fun(function)(*arguments)
 
         if not self.marks:
-            return evaluate()
-        traced, shapes = jax.make_jaxpr(evaluate, return_shape=True)()
+            return self._if_changed(rewritten, original, is_lazy)
+        traced, shapes = jax.make_jaxpr(rewritten, return_shape=True)()
+        if not is_lazy and self._changes == before:
+            traced, shapes = jax.make_jaxpr(original, return_shape=True)()
         return jax.tree.unflatten(jax.tree.structure(shapes), run_marked(traced))
 
     def _if_changed(

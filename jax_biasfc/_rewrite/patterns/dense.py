@@ -1,6 +1,7 @@
 """Matches a `dot_general`, with the `add` of a bias after it. Emits one `Contraction`."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ def letters_of(eqn: JaxprEqn) -> tuple[str, str, str]:
     return spelled(jax_compat.dot(eqn), *(aval.ndim for aval in avals_of(eqn)[:2]))
 
 
+@functools.lru_cache
 def spelled(dot: jax_compat.Dot, lhs_rank: int, rhs_rank: int) -> tuple[str, str, str]:
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch), _ = dot
     lhs = axes.fresh(lhs_rank)
