@@ -15,7 +15,7 @@ from jax_biasfc._base import jax_compat
 from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import control_flow, copies, graph, products, report, sources, values
-from jax_biasfc._rewrite.chains.nodes import mark_p
+from jax_biasfc._rewrite.chains.nodes import mark_p, marked
 from jax_biasfc._rewrite.chains.primitive import run_marked
 from jax_biasfc._rewrite.graph import Graph
 from jax_biasfc._rewrite.pattern import Pattern, Site
@@ -203,7 +203,7 @@ class Walker:
     def _evaluate(self, eqn: JaxprEqn, operands: list[Value], is_reported: bool) -> list[Value]:
         """Runs an equation that no pattern has replaced."""
         if eqn.primitive is mark_p:  # That of a function inside, which this walk may change.
-            return operands[len(operands) - len(eqn.outvars) :]
+            return marked(eqn, operands)
         kind, is_lazy = jax_compat.kind(eqn), any(value.is_lazy for value in operands)
         if is_lazy and (followed := values.follow_lazily(eqn, operands)):
             return followed

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,9 +19,16 @@ from jax_biasfc._rewrite.chains.roles import Role
 from jax_biasfc._rewrite.shortcut import Routes, shortcut_p
 from jax_biasfc._runtime import ffi, policy
 
+_Operand = TypeVar("_Operand")
+
 # Its rules are in `primitive`.
 mark_p = Primitive("jax_biasfc_mark")
 mark_p.multiple_results = True
+
+
+def marked(mark: JaxprEqn, operands: list[_Operand]) -> list[_Operand]:
+    """The operands that a mark returns as they are."""
+    return operands[len(operands) - len(mark.outvars) :]
 
 
 @dataclasses.dataclass(eq=False)
@@ -154,7 +161,7 @@ class _Flattener:
     def _add(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         kind = jax_compat.kind(eqn)
         if eqn.primitive is mark_p:
-            return operands[len(operands) - len(eqn.outvars) :]
+            return marked(eqn, operands)
         if eqn.primitive in (op_p, shortcut_p):
             (what,), first = eqn.params.values(), len(self.nodes)
             results = self.run(self._lowered(what, tuple(a.aval for a in eqn.invars)), operands)

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -32,7 +31,7 @@ LONGEST = 8
 
 FOLDS = {"reduce_sum": Operation.SUM, "reduce_max": Operation.LARGEST}
 _ROUNDINGS = {
-    np.dtype(jnp.bfloat16): Operation.ROUND_TO_BF16,
+    dtypes.BFLOAT16: Operation.ROUND_TO_BF16,
     np.dtype(np.float16): Operation.ROUND_TO_F16,
 }
 _BOOL = np.dtype(bool)
