@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jax_biasfc import _moved, reference  # noqa: F401  (_moved serves old pickles)
+from jax_biasfc._calling.function import accelerate, explain
 from jax_biasfc._formats import flax_state as _flax_state  # noqa: F401
 from jax_biasfc._formats.quantize import quantize
 from jax_biasfc._formats.weights import QuantizedWeights
@@ -17,7 +18,6 @@ from jax_biasfc._ops.gemv import gemv
 from jax_biasfc._primitive.product import dots_saveable
 from jax_biasfc._quantizer.params import quantize_params
 from jax_biasfc._quantizer.report import quantization_report
-from jax_biasfc._rewrite.function import accelerate, explain
 from jax_biasfc._runtime.ffi import export_checks
 
 __all__ = [

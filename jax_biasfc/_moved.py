@@ -7,9 +7,10 @@ from typing import Any
 
 # For each module that a pickle may name, where its contents are now.
 _MOVED = {
-    "_accelerate.function": "_rewrite.function",
+    "_accelerate.function": "_calling.function",
     "_accelerate.layers": "_frameworks.classes",
     "_accelerate.report": "_rewrite.report",
+    "_rewrite.function": "_calling.function",
     "_core.ffi": "_runtime.ffi",
     "_core.product": "_primitive.product",
     "_quantization.layout": "_formats.layout",

@@ -14,9 +14,9 @@ import jax
 import keras
 from keras.src.backend.common import masking, stateless_scope, symbolic_scope
 
+from jax_biasfc._calling import arguments, function
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._frameworks import keras_variables, served
-from jax_biasfc._rewrite import arguments, function
 from jax_biasfc._rewrite.walker import Walker
 
 # Those after the first are keras-hub's, which reach the layers without calling the model.

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import jax
 
+from jax_biasfc._calling.function import accelerate
 from jax_biasfc._frameworks import patches
-from jax_biasfc._rewrite.function import accelerate
 
 # The libraries' other methods manage containers, caches and modes, and read no weights.
 _STOCK_METHODS = ("__call__", "attend")

@@ -9,7 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._base import axes, dtypes, formulas, jax_compat, mesh_types
+from jax_biasfc._base import (
+    axes,
+    dot_eqns,
+    dtypes,
+    formulas,
+    mesh_types,
+)
 from jax_biasfc._base.axes import LANE, STACK
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._primitive.channelwise import sum_gradient
@@ -172,7 +178,7 @@ class Product(Op):
 
     def rounds_to_bf16(self, operands: Types) -> bool:
         """Whether the kernel gets both sides rounded, as `precision` asks."""
-        if not jax_compat.asks_for_bf16(self.precision) or self.target != "dense":
+        if not dot_eqns.asks_for_bf16(self.precision) or self.target != "dense":
             return False
         rows = axes.count(self.plan.rows, self.sizes(operands))
         return self.dtype != dtypes.FLOAT64 and policy.pays_to_round(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_biasfc._base import axes, dtypes
-from jax_biasfc._base.jax_compat import Update
+from jax_biasfc._base.index_eqns import Update
 from jax_biasfc._primitive.op import Op, Operands
 from jax_biasfc._runtime import ffi
 from jax_biasfc._runtime.policy import UpdateWork

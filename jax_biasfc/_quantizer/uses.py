@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_biasfc._base import dtypes
+from jax_biasfc._calling import arguments, function
+from jax_biasfc._calling.snapshot import Snapshot
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._rewrite import arguments, function
-from jax_biasfc._rewrite.snapshot import Snapshot
 from jax_biasfc._rewrite.sources import Watched, Watcher
 from jax_biasfc._rewrite.views import View
 from jax_biasfc._rewrite.walker import Walker

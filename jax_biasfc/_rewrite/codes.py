@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_biasfc._base import dtypes, jax_compat
+from jax_biasfc._base import dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._rewrite import history, values
 from jax_biasfc._rewrite.values import Value
 from jax_biasfc._rewrite.views import View
@@ -35,7 +35,7 @@ class Factor:
     # The weights as nested axes: the size of each, and whether the table runs along it too.
     runs: tuple[tuple[int, bool], ...]
     # If a gather chose a row of the table for each entry of the first run: that, and its indices.
-    gather: jax_compat.Gather | None = None
+    gather: index_eqns.Gather | None = None
     indices: Value | None = None
 
     def lies_like(self, other: "Factor") -> bool:
@@ -89,10 +89,10 @@ def _earliest(value: Value) -> Value:
     """The same entries in the same order, before any reshapes and converts."""
     while value.made and value.made.operands and not value.made.operands[0].is_lazy:
         eqn, kind = value.made.eqn, history.kind(value)
-        old, *_, new = jax_compat.avals_of(eqn)
+        old, *_, new = equations.avals_of(eqn)
         if not (
             kind == "stop_gradient"
-            or (kind in jax_compat.RESHAPES and jax_compat.keeps_order(eqn))
+            or (kind in index_eqns.RESHAPES and index_eqns.keeps_order(eqn))
             or (kind == "convert_element_type" and keeps_values(old.dtype, new.dtype))
         ):
             break
@@ -126,13 +126,13 @@ def _factor(value: Value, shape: tuple[int, ...]) -> Factor | None:
         return Factor(_readable(value), _runs(shape, [size > 1 for size in own]))
     if (made := _earliest(value).made) is None or any(v.is_lazy for v in made.operands):
         return None
-    small, *_, spread = jax_compat.avals_of(made.eqn)
+    small, *_, spread = equations.avals_of(made.eqn)
     kind = jax_compat.kind(made.eqn)
-    if kind == "broadcast_in_dim" and (repeated := jax_compat.repeated_axes(made.eqn)):
+    if kind == "broadcast_in_dim" and (repeated := index_eqns.repeated_axes(made.eqn)):
         varies = [axis not in repeated for axis in range(spread.ndim)]
         return Factor(_readable(made.operands[0]), _runs(spread.shape, varies))
     if kind == "gather" and small.ndim == spread.ndim == 2:
-        gather = jax_compat.gather(made.eqn)
+        gather = index_eqns.gather(made.eqn)
         if gather.indexed == (0,) and gather.kept == {1: 1} and small.shape[1] == spread.shape[1]:
             runs = tuple((size, True) for size in spread.shape)
             return Factor(_readable(made.operands[0]), runs, gather, made.operands[1])
@@ -149,12 +149,12 @@ def _of_each_byte(value: Value, roots: list[Value]) -> Any:
         return None
     if not aval.shape:
         return None if isinstance(value.array, jax.core.Tracer) else value.array
-    if made and kind in jax_compat.RESHAPES and jax_compat.keeps_order(made.eqn):
+    if made and kind in index_eqns.RESHAPES and index_eqns.keeps_order(made.eqn):
         return _of_each_byte(made.operands[0], roots)
     if (
         made
         and kind in _BITWISE
-        and all(a.size in (1, aval.size) for a in jax_compat.avals_of(made.eqn))
+        and all(a.size in (1, aval.size) for a in equations.avals_of(made.eqn))
     ):
         tables = [_of_each_byte(operand, roots) for operand in made.operands]
         if any(table is None for table in tables):
@@ -163,7 +163,7 @@ def _of_each_byte(value: Value, roots: list[Value]) -> Any:
             jax.core.eval_context(),
             jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         ):
-            return np.asarray(jax_compat.bind(made.eqn, tables)[0])
+            return np.asarray(equations.bind(made.eqn, tables)[0])
     roots.append(value)
     return np.arange(256, dtype=np.uint8).view(aval.dtype) if aval.dtype in dtypes.BYTES else None
 
@@ -182,8 +182,8 @@ def _halves(value: Value) -> Coded | None:
     """Codes that were unpacked from the low and the high half of each byte in turn."""
     assert value.made is not None
     eqn, halves = value.made.eqn, value.made.operands
-    shape = jax_compat.avals_of(eqn)[-1].shape
-    if len(halves) != 2 or shape[-1] != 2 or jax_compat.joined_axis(eqn) != len(shape) - 1:
+    shape = equations.avals_of(eqn)[-1].shape
+    if len(halves) != 2 or shape[-1] != 2 or index_eqns.joined_axis(eqn) != len(shape) - 1:
         return None
     roots: list[Value] = []
     low, high = (_of_each_byte(half, roots) for half in halves)

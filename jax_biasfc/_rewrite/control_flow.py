@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jax_biasfc._base import dtypes, jax_compat
+from jax_biasfc._base import call_eqns, dtypes, jax_compat
 from jax_biasfc._rewrite import products, sharded
 from jax_biasfc._rewrite.values import Value
 
@@ -69,39 +69,39 @@ def _jit(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     # It may place its arguments anew, which a view of an array would go behind.
     values = [v if v.is_lazy else v.replace(direct=None, stored=None) for v in operands]
     function = _traced(inside, jax_compat.functions(eqn)[0], values)
-    return jax_compat.rebind_jit(eqn, function, _behind(values), _arrays(values))
+    return call_eqns.rebind_jit(eqn, function, _behind(values), _arrays(values))
 
 
 def _custom_rule(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     # The rules need arrays, but run only under differentiation. Otherwise XLA drops these.
     arrays = [inside.array(i, is_used=False) for i in range(len(operands))]
-    taken = jax_compat.custom_rule_arguments(eqn)
+    taken = call_eqns.custom_rule_arguments(eqn)
     # Derivatives follow the rules, so no view may offer them another way.
     values = [operands[i] for i in taken]
     values = [v.replace(direct=None, stored=v.stored or v.direct) for v in values]
     avals = [eqn.invars[i].aval for i in taken]
     function = _traced(inside, jax_compat.functions(eqn)[0], values, avals)
-    return jax_compat.rebind_custom_rule(eqn, function, _behind(values), arrays)
+    return call_eqns.rebind_custom_rule(eqn, function, _behind(values), arrays)
 
 
 def _checkpoint(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     slices = [i for i, v in enumerate(operands) if v.stored and v.stored.is_sliced]
     # The barrier would keep alive the operands that go unused, so they lose their views. A slice of
     # a stack goes around it instead: to copy one out of a bf16 stack, XLA widens all of that.
-    if jax_compat.is_behind_barrier(eqn):
+    if call_eqns.is_behind_barrier(eqn):
         operands = [
             v if v.is_lazy else v.replace(direct=None, stored=v.stored if i in slices else None)
             for i, v in enumerate(operands)
         ]
     function = _traced(inside, jax_compat.functions(eqn)[0], operands)
-    return jax_compat.rebind_checkpoint(
+    return call_eqns.rebind_checkpoint(
         eqn, function, _behind(operands), _arrays(operands), products.seeing_dots, slices
     )
 
 
 def _cond(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     branches = [_traced(inside, branch, operands[1:]) for branch in jax_compat.functions(eqn)]
-    return jax_compat.rebind_cond(eqn, branches, _behind(operands[1:]), _arrays(operands))
+    return call_eqns.rebind_cond(eqn, branches, _behind(operands[1:]), _arrays(operands))
 
 
 def _in_loop(inside: Inside, operands: list[Value], carried: Collection[int]) -> list[Value]:
@@ -114,7 +114,7 @@ def _in_loop(inside: Inside, operands: list[Value], carried: Collection[int]) ->
 
 
 def _while(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-    loop = jax_compat.while_loop(eqn)
+    loop = call_eqns.while_loop(eqn)
     first, end = loop.test_constants, loop.test_constants + loop.body_constants
     values = _in_loop(inside, operands, range(end, len(operands)))
     carry = values[end:]
@@ -125,7 +125,7 @@ def _while(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     body = _traced(inside, loop.body, parts[1] + carry)
     constants = [[*_behind(part + carry), *_arrays(part)] for part in parts]
     arrays = [*constants[0], *constants[1], *_arrays(carry)]
-    return jax_compat.rebind_while(eqn, jax_compat.While(test, body, *map(len, constants)), arrays)
+    return call_eqns.rebind_while(eqn, call_eqns.While(test, body, *map(len, constants)), arrays)
 
 
 def _scan(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
@@ -155,7 +155,7 @@ def _scan(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
 
 
 def _shard_map(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-    mesh, specs = jax_compat.shard_map_mesh(eqn), jax_compat.shard_map_specs(eqn)
+    mesh, specs = call_eqns.shard_map_mesh(eqn), call_eqns.shard_map_specs(eqn)
     parts = [sharded.part_of(v, spec, mesh) for v, spec in zip(operands, specs, strict=True)]
     arrays = [
         inside.array(i) if part is None else value.array
@@ -172,7 +172,7 @@ def _shard_map(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Arr
         return inside.run(jax_compat.functions(eqn)[0], inputs)
 
     array_specs = [None if array is None else s for array, s in zip(arrays, specs, strict=True)]
-    mapped = jax_compat.shard_map_like(eqn, body, (array_specs, [p and p.specs for p in parts]))
+    mapped = call_eqns.shard_map_like(eqn, body, (array_specs, [p and p.specs for p in parts]))
     return mapped(arrays, [part and part.view for part in parts])
 
 

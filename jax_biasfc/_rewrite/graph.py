@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jax_biasfc._base import jax_compat
+from jax_biasfc._base import call_eqns, jax_compat
 from jax_biasfc._rewrite.values import FOLLOWED
 
 
@@ -90,7 +90,7 @@ def returned_operands(eqn: JaxprEqn) -> dict[int, int]:
             if (i == scan.carried[result] if result < len(scan.carried) else i in scan.sliced)
         }
     if kind == "while":
-        loop = jax_compat.while_loop(eqn)
+        loop = call_eqns.while_loop(eqn)
         pairs = returned_arguments(loop.body).items()
         return {j: i + loop.test_constants for j, i in pairs if i == j + loop.body_constants}
     return {}

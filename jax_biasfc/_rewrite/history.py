@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, lax
 
-from jax_biasfc._base import axes, dtypes, jax_compat
+from jax_biasfc._base import axes, dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._rewrite import values
 from jax_biasfc._rewrite.contraction import Contraction
 from jax_biasfc._rewrite.values import Made, Value
@@ -45,9 +45,9 @@ def past(
     """
     steps: list[Made] = []
     while value.made and kind(value) in through and not value.is_lazy:
-        if kind(value) in jax_compat.RESHAPES and not jax_compat.keeps_order(value.made.eqn):
+        if kind(value) in index_eqns.RESHAPES and not index_eqns.keeps_order(value.made.eqn):
             break
-        old, *_, new = (aval.dtype for aval in jax_compat.avals_of(value.made.eqn))
+        old, *_, new = (aval.dtype for aval in equations.avals_of(value.made.eqn))
         if until is not None and old != new == until:
             break
         steps.append(value.made)
@@ -60,8 +60,8 @@ def past(
         if view is None:
             break
         if jax_compat.kind(eqn) == "convert_element_type":
-            converts.append((jax_compat.avals_of(eqn)[0].dtype, jax_compat.avals_of(eqn)[1].dtype))
-        elif jax_compat.kind(eqn) in jax_compat.SLICES:
+            converts.append((equations.avals_of(eqn)[0].dtype, equations.avals_of(eqn)[1].dtype))
+        elif jax_compat.kind(eqn) in index_eqns.SLICES:
             view = values.slices(eqn, view, operands[1:])[position]
         else:
             view = values.rearranged(eqn, view)
@@ -86,7 +86,7 @@ def are_equal(a: Value, b: Value) -> bool:
         return is_known and types[0] == types[1] and not types[0].shape and bool(a.array == b.array)
     return (
         a.made.position == b.made.position
-        and jax_compat.do_the_same(a.made.eqn, b.made.eqn)
+        and equations.do_the_same(a.made.eqn, b.made.eqn)
         and all(map(are_equal, a.made.operands, b.made.operands))
     )
 

@@ -6,7 +6,12 @@ from typing import Any
 import jax
 from jax import Array
 
-from jax_biasfc._base import axes, dtypes, jax_compat, mesh_types
+from jax_biasfc._base import (
+    axes,
+    dot_eqns,
+    dtypes,
+    mesh_types,
+)
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import packed, report, shortcut, sources
@@ -74,7 +79,7 @@ def on_floats(
     else:
         op, types = product.op(reading, x_type)
         choice = policy.predict(op, types)
-        if jax_compat.asks_for_bf16(product.precision) and not op.rounds_to_bf16(types):
+        if dot_eqns.asks_for_bf16(product.precision) and not op.rounds_to_bf16(types):
             choice = Choice(False, "its precision names an algorithm")
     if not choice.native:
         return None, left_alone(str(product), x_type, jax.typeof(w.array), w, choice.reason)
@@ -153,7 +158,7 @@ def seeing_dots(saveable: Callable[..., Any] | None) -> Callable[..., Any] | Non
             (tuple(map(x.index, letters)), tuple(map(w.index, letters)))
             for letters in (axes.without(common, op.result), axes.only(common, op.result))
         )
-        dot = jax_compat.Dot(summed, batch, op.precision)
-        return jax_compat.is_saved(saveable, dot, avals[:2], op.dtype)
+        dot = dot_eqns.Dot(summed, batch, op.precision)
+        return dot_eqns.is_saved(saveable, dot, avals[:2], op.dtype)
 
     return wrapped

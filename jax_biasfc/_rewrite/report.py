@@ -11,7 +11,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import jax_compat
+from jax_biasfc._base import equations
 
 _OURS, _JAX = (os.path.dirname(p) + os.sep for p in (os.path.dirname(__file__), jax.__file__))
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -68,7 +68,7 @@ def _is_installed(path: str) -> bool:
 
 def locate(eqns: Sequence[JaxprEqn], scopes: Sequence[str]) -> str:
     """The innermost line of the user's own code. `eqns` are an equation and then its callers."""
-    frames = [frame for eqn in eqns for frame in jax_compat.frames(eqn)]
+    frames = [frame for eqn in eqns for frame in equations.frames(eqn)]
     # If the whole model is a library's, that leaves the line which called `explain`.
     frames += [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
     frames = [frame for frame in frames if not frame[0].startswith((_OURS, _JAX))]

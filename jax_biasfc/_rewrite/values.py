@@ -8,18 +8,24 @@ import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import dtypes, jax_compat, mesh_types
+from jax_biasfc._base import (
+    dtypes,
+    equations,
+    index_eqns,
+    jax_compat,
+    mesh_types,
+)
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._base.jax_compat import avals_of
+from jax_biasfc._base.equations import avals_of
 from jax_biasfc._rewrite import sources
 from jax_biasfc._rewrite.views import View
 
-REARRANGING = ("transpose", "convert_element_type", "stop_gradient", *jax_compat.RESHAPES)
+REARRANGING = ("transpose", "convert_element_type", "stop_gradient", *index_eqns.RESHAPES)
 _STATIC = {"static": True}
 # Their results are no copy of weights, whatever their operands are.
-_MIXING = ("dot_general", "ragged_dot", "conv_general_dilated", "gather", *jax_compat.UPDATES)
-MOVING = (*REARRANGING, *jax_compat.SLICES)
-FOLLOWED = (*MOVING, *jax_compat.MARKS)
+_MIXING = ("dot_general", "ragged_dot", "conv_general_dilated", "gather", *index_eqns.UPDATES)
+MOVING = (*REARRANGING, *index_eqns.SLICES)
+FOLLOWED = (*MOVING, *index_eqns.MARKS)
 
 
 def widens(source: DType, target: DType) -> bool:
@@ -129,20 +135,20 @@ def rearranged(eqn: JaxprEqn, view: View) -> View | None:
     operand, *_, result = avals_of(eqn)
     name = jax_compat.kind(eqn)
     if name == "transpose":
-        return view.transposed(jax_compat.permutation(eqn))
-    if name in jax_compat.RESHAPES:
-        return view.reshaped(result.shape) if jax_compat.keeps_order(eqn) else None
+        return view.transposed(index_eqns.permutation(eqn))
+    if name in index_eqns.RESHAPES:
+        return view.reshaped(result.shape) if index_eqns.keeps_order(eqn) else None
     if name != "convert_element_type" or operand.dtype == result.dtype:
         return view
     # Products read packed weights as float32, whatever type the function computes in.
     is_lazy = sources.is_source(view.source) and result.dtype in dtypes.KERNEL_FLOATS
-    if is_lazy or (widens(operand.dtype, result.dtype) and not jax_compat.reshards(eqn)):
+    if is_lazy or (widens(operand.dtype, result.dtype) and not index_eqns.reshards(eqn)):
         return view.replace(casts=(*view.casts, result.dtype))
     return None
 
 
 def slices(eqn: JaxprEqn, view: View, starts: Sequence[Value]) -> list[View | None]:
-    windows = jax_compat.windows(eqn, [start.array for start in starts])
+    windows = index_eqns.windows(eqn, [start.array for start in starts])
     found: list[View | None] = []
     for i, result in enumerate(avals_of(eqn)[len(eqn.invars) :]):
         part = view if windows and is_viewable(result) else None
@@ -159,7 +165,7 @@ def follow_lazily(eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | Non
     name, (first, *others) = jax_compat.kind(eqn), operands
     if name not in FOLLOWED or not first.is_lazy or (others and name != "dynamic_slice"):
         return None
-    is_slice = name in jax_compat.SLICES
+    is_slice = name in index_eqns.SLICES
     views = slices(eqn, first.best, others) if is_slice else [rearranged(eqn, first.best)]
     return [first.replace(stored=view) for view in views] if all(views) else None
 
@@ -178,8 +184,8 @@ def _followed(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]
     if name not in FOLLOWED or not is_viewable(eqn.invars[0].aval) or operands[0].is_lazy:
         return [Value(y, origin=_origin(eqn, operands, y)) for y in results]
     first = operands[0]
-    if name in jax_compat.SLICES:
-        is_updated = first.made and jax_compat.kind(first.made.eqn) in jax_compat.UPDATES
+    if name in index_eqns.SLICES:
+        is_updated = first.made and jax_compat.kind(first.made.eqn) in index_eqns.UPDATES
         is_stack = first.is_fixed or is_updated or first.stored
         is_followed = is_stack and _may_be_weights(eqn.outvars[0].aval)
         views = slices(eqn, first.best, operands[1:]) if is_followed else [None] * len(results)
@@ -189,7 +195,7 @@ def _followed(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]
             else Value(y, origin=first.origin and "copy")
             for y, view in zip(results, views, strict=True)
         ]
-    if name in jax_compat.MARKS:
+    if name in index_eqns.MARKS:
         # The others say where or whether an array is kept, which a view would go behind.
         stored = (first.stored or first.direct) if name == "pvary" else None
         if len(results) > 1:
@@ -215,7 +221,7 @@ def _origin(eqn: JaxprEqn, operands: Sequence[Value], result: Array) -> Literal[
     # An argument that activations are appended to is a cache.
     if jax_compat.kind(eqn) == "concatenate" and not all(value.origin for value in operands):
         return None
-    for inner in (eqn, *jax_compat.equations_inside(eqn)):
+    for inner in (eqn, *equations.equations_inside(eqn)):
         name = jax_compat.kind(inner)
         if name == "gather" and avals_of(inner)[0].ndim > 2:  # It takes matrices from a stack.
             return "copy" if operands[0].origin else None

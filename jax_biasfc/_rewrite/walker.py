@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend import core, source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jax_biasfc._base import jax_compat
+from jax_biasfc._base import call_eqns, equations, jax_compat
 from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import control_flow, copies, graph, products, report, sources, values
@@ -45,7 +45,7 @@ def _steps(whole: Graph, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern]) 
 
 def _left_alone(eqn: JaxprEqn, reason: str) -> Outcome | None:
     """What `explain` says of an equation that no pattern has seen, if it is a product."""
-    kind, avals = jax_compat.kind(eqn), jax_compat.avals_of(eqn)[: len(eqn.invars)]
+    kind, avals = jax_compat.kind(eqn), equations.avals_of(eqn)[: len(eqn.invars)]
     if eqn.primitive is shortcut_p:
         return eqn.params["routes"].outcome
     if eqn.primitive is op_p and isinstance(eqn.params["op"], Product):
@@ -217,11 +217,11 @@ class Walker:
             self._note(_left_alone(eqn, f"no kernel computes a {kind}"), eqn)
         if self.rows is not None:
             with self._inside(eqn):
-                for inner in jax_compat.equations_inside(eqn):
+                for inner in equations.equations_inside(eqn):
                     self._note(_left_alone(inner, f"it is inside {kind}"), inner)
         pairs = zip(operands, eqn.invars, strict=True)
         arrays = [self._array(value, atom.aval, eqn) for value, atom in pairs]
-        return values.follow(eqn, operands, jax_compat.bind(eqn, arrays))
+        return values.follow(eqn, operands, equations.bind(eqn, arrays))
 
     def _enter(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         if _is_inlined(eqn):
@@ -244,14 +244,14 @@ class Walker:
         rule = control_flow.RULES[jax_compat.kind(eqn)]
         results = self._if_changed(
             lambda: rule(control_flow.Inside(run, array, returned), eqn, operands),
-            lambda: jax_compat.bind(eqn, [value.array for value in operands]),
+            lambda: equations.bind(eqn, [value.array for value in operands]),
             is_lazy,
         )
         return [operands[returned[i]] if i in returned else Value(y) for i, y in enumerate(results)]
 
 
 def _is_inlined(eqn: JaxprEqn) -> bool:
-    return jax_compat.kind(eqn) == "jit" and jax_compat.is_plain_jit(eqn)
+    return jax_compat.kind(eqn) == "jit" and call_eqns.is_plain_jit(eqn)
 
 
 def _is_weights(value: Value) -> bool:
@@ -260,7 +260,7 @@ def _is_weights(value: Value) -> bool:
 
 def _is_worth_entering(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
     """Whether a pattern may match inside it, or a view may come out of it."""
-    inside = [jax_compat.kind(inner) for inner in jax_compat.equations_inside(eqn)]
+    inside = [jax_compat.kind(inner) for inner in equations.equations_inside(eqn)]
     if _is_inlined(eqn) and inside and inside[-1] in values.FOLLOWED:
         return True
     # It may pick or scale weights, as `jnp.take` does, and then their history lies inside it.

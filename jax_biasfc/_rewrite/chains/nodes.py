@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
-from jax_biasfc._base import jax_compat
+from jax_biasfc._base import call_eqns, equations, jax_compat
 from jax_biasfc._primitive.op import Op, op_p
 from jax_biasfc._primitive.row_update import RowUpdate
 from jax_biasfc._rewrite.chains import operations, roles
@@ -58,7 +58,7 @@ class Node:
     def overwrites(self) -> bool:
         """Whether its result takes the place of its first operand, if that is needed no more."""
         is_call = self.role is Role.CALL
-        return jax_compat.custom_call(self.eqn).is_in_place if is_call else self.role is Role.UPDATE
+        return equations.custom_call(self.eqn).is_in_place if is_call else self.role is Role.UPDATE
 
     @functools.cached_property
     def sources(self) -> tuple[Value, ...]:
@@ -76,7 +76,7 @@ def views_to(value: Value, is_known: Callable[[Value], bool]) -> list[Node]:
 
 def may_pay(jaxpr: Jaxpr) -> bool:
     """Whether a chain would pay if it took all the function's products. It is quick to tell."""
-    every = [inner for eqn in jaxpr.eqns for inner in (eqn, *jax_compat.equations_inside(eqn))]
+    every = [inner for eqn in jaxpr.eqns for inner in (eqn, *equations.equations_inside(eqn))]
     dots = [eqn for eqn in every if jax_compat.kind(eqn) == "dot_general" and roles.role_of(eqn)]
     return policy.pays_for_chain(
         sum(eqn.primitive in (op_p, shortcut_p) for eqn in every),
@@ -108,9 +108,9 @@ def _lowered(what: Op | Routes, avals: Sequence[Any]) -> Any:
 
 def _is_inlined(eqn: JaxprEqn, kind: str) -> bool:
     if kind == "jit":
-        return jax_compat.is_plain_jit(eqn)
+        return call_eqns.is_plain_jit(eqn)
     if kind == "checkpoint":
-        return not jax_compat.is_behind_barrier(eqn)
+        return not call_eqns.is_behind_barrier(eqn)
     return kind in ("custom_jvp", "custom_vjp", "closed_call")
 
 
@@ -175,7 +175,7 @@ class _Flattener:
         node.results = [Value(var.aval, node) for var in eqn.outvars]
         # Each layer of an unrolled model computes the same mask, and the same place in its cache.
         if node.role not in (None, Role.CALL) or kind == "iota":
-            key = jax_compat.identity(eqn), *operands
+            key = equations.identity(eqn), *operands
             if (known := self._known.setdefault(key, node.results)) is not node.results:
                 return known
         root = operands[0].sources[0] if operands else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import dtypes, jax_compat
+from jax_biasfc._base import dtypes, equations, jax_compat
 from jax_biasfc._base.dtypes import DType
 
 
@@ -117,7 +117,7 @@ def _conversion(old: DType, new: DType) -> Translation | None:
 
 
 def _unrounded(eqn: JaxprEqn, kind: str) -> Translation | None:
-    first, *others, result = (aval.dtype for aval in jax_compat.avals_of(eqn))
+    first, *others, result = (aval.dtype for aval in equations.avals_of(eqn))
     if kind == "convert_element_type":
         return _conversion(first, result)
     if kind == "copy":
@@ -125,16 +125,16 @@ def _unrounded(eqn: JaxprEqn, kind: str) -> Translation | None:
     if kind == "select_n":
         return _one(Operation.SELECT) if first == _BOOL and len(others) == 2 else None
     if kind in ("integer_pow", "pow") and dtypes.is_float(first):
-        exponent = jax_compat.exponent(eqn) or 0
+        exponent = equations.exponent(eqn) or 0
         return functools.partial(_power, int(exponent)) if exponent in (-1, 1, 2, 3, 4) else None
-    if result not in (first, _BOOL) or set(others) - {first} or jax_compat.names_accuracy(eqn):
+    if result not in (first, _BOOL) or set(others) - {first} or equations.names_accuracy(eqn):
         return None
     return _OF_TYPE.get(first, {}).get(kind)
 
 
 def translation(eqn: JaxprEqn) -> Translation | None:
     """`None` unless it is elementwise, and a row program has its operation and its types."""
-    kind, dtype = jax_compat.kind(eqn), jax_compat.avals_of(eqn)[-1].dtype
+    kind, dtype = jax_compat.kind(eqn), equations.avals_of(eqn)[-1].dtype
     exact = _unrounded(eqn, kind)
     if exact is None or kind in ("select_n", "max", "min", "neg", "abs", "clamp"):
         return exact

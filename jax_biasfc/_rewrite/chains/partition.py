@@ -11,7 +11,7 @@ import jax
 from jax import Array
 from jax.extend import source_info_util
 
-from jax_biasfc._base import jax_compat
+from jax_biasfc._base import call_eqns, equations, jax_compat
 from jax_biasfc._rewrite.chains import encoding, nodes, roles, steps
 from jax_biasfc._rewrite.chains.nodes import Node, Value
 from jax_biasfc._rewrite.chains.roles import Role
@@ -107,13 +107,13 @@ def _chained_body(function: Any) -> Any:
 def _bind(node: Node) -> None:
     eqn, operands = node.eqn, list(map(_evaluate, node.operands))
     is_entered = jax_compat.kind(eqn) in _ENTERED
-    changes = jax_compat.changed_functions(eqn, _chained_body) if is_entered else {}
+    changes = call_eqns.changed_functions(eqn, _chained_body) if is_entered else {}
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
         eqn.ctx.manager,
     ):
-        arrays = jax_compat.bind(eqn, operands, **changes)
+        arrays = equations.bind(eqn, operands, **changes)
     for value, array in zip(node.results, arrays, strict=True):
         value.array = array
 

@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jax_biasfc._base import jax_compat
+from jax_biasfc._base import equations, jax_compat
 from jax_biasfc._rewrite.chains import nodes, partition
 from jax_biasfc._runtime import policy
 
@@ -38,7 +38,7 @@ def _plain(*values: Any, region: _Region) -> list[Any]:
 def _is_ordinary(jaxpr: Jaxpr) -> bool:
     """Whether computing it twice is harmless, and its arrays have fixed shapes and no mesh."""
     for eqn in jaxpr.eqns:
-        for inner in (eqn, *jax_compat.equations_inside(eqn)):
+        for inner in (eqn, *equations.equations_inside(eqn)):
             if inner.effects or jax_compat.is_high(inner) or inner.primitive.name == "shard_map":
                 return False
     variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import dtypes, jax_compat
+from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._rewrite.chains import operations
 from jax_biasfc._runtime import ffi, policy
 
@@ -60,7 +60,7 @@ def _is_last(axes: Any, shape: Any) -> bool:
 
 def dot_work(eqn: JaxprEqn) -> policy.ProductWork:
     """Its weights' type is the wider one, which XLA multiplies in."""
-    (x, w, _), dot = jax_compat.avals_of(eqn), jax_compat.dot(eqn)
+    (x, w, _), dot = equations.avals_of(eqn), dot_eqns.dot(eqn)
     groups, depth = (math.prod(x.shape[a] for a in axes[0]) for axes in (dot.batch, dot.summed))
     return policy.ProductWork(
         groups=groups,
@@ -73,31 +73,31 @@ def dot_work(eqn: JaxprEqn) -> policy.ProductWork:
 
 
 def _is_view(eqn: JaxprEqn, kind: str) -> bool:
-    first, *others = jax_compat.avals_of(eqn)
+    first, *others = equations.avals_of(eqn)
     if kind == "convert_element_type":
         return bool(first.dtype == others[0].dtype)
     if kind == "reshape":
-        return jax_compat.keeps_order(eqn)
+        return index_eqns.keeps_order(eqn)
     if kind == "broadcast_in_dim":
-        return jax_compat.repeated_axes(eqn) is not None
+        return index_eqns.repeated_axes(eqn) is not None
     if kind == "dynamic_slice":
         return all(start.dtype == dtypes.INT32 for start in others[:-1])
-    return kind in (*SAME, *jax_compat.SLICES, "squeeze", "transpose")
+    return kind in (*SAME, *index_eqns.SLICES, "squeeze", "transpose")
 
 
 def role_of(eqn: JaxprEqn) -> Role | None:
-    kind, avals = jax_compat.kind(eqn), jax_compat.avals_of(eqn)
+    kind, avals = jax_compat.kind(eqn), equations.avals_of(eqn)
     if not eqn.invars or not eqn.outvars or not all(map(_is_held, avals)):
         return None
     if kind == "ffi_call":
-        is_ours = ffi.target_of(jax_compat.custom_call(eqn).target) in _TARGETS
+        is_ours = ffi.target_of(equations.custom_call(eqn).target) in _TARGETS
         return Role.CALL if is_ours and avals[0].size and avals[-1].size else None
     if not all(aval.size for aval in avals):
         return None
     if _is_view(eqn, kind):
         return Role.VIEW
     if kind == "dot_general":
-        is_plain = not jax_compat.dot(eqn).names_algorithm
+        is_plain = not dot_eqns.dot(eqn).names_algorithm
         is_plain &= all(dtypes.is_float(aval.dtype) for aval in avals)
         return Role.DOT if is_plain and policy.joins_chain(dot_work(eqn)) else None
     if kind == "dynamic_update_slice":
@@ -107,7 +107,7 @@ def role_of(eqn: JaxprEqn) -> Role | None:
     if kind in operations.FOLDS and dtypes.is_float(first.dtype):
         width = first.size // result.size
         fits = 1 < width <= _MAX_REDUCED_WIDTH and first.dtype == result.dtype
-        is_last = _is_last(sorted(jax_compat.reduced_axes(eqn)), first.shape)
+        is_last = _is_last(sorted(equations.reduced_axes(eqn)), first.shape)
         is_fast = policy.suits_rows(first.size, width if is_last else 1)
         return Role.REDUCE if fits and is_fast else None
     if not policy.suits_rows(result.size, _width(result)):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_biasfc._base import jax_compat
+from jax_biasfc._base import dot_eqns, equations, index_eqns, jax_compat
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._rewrite.chains import operations, roles
 from jax_biasfc._rewrite.chains.nodes import Node, Value, views_to
@@ -89,16 +89,16 @@ class _Builder:
         eqn, array, shape = node.eqn, self.array(node.operands[0]), node.results[0].aval.shape
         match kind := jax_compat.kind(eqn):
             case "transpose":
-                return [array.picked(jax_compat.permutation(eqn))]
+                return [array.picked(index_eqns.permutation(eqn))]
             case "broadcast_in_dim":
-                return [array.broadcast(shape, jax_compat.broadcast_places(eqn))]
+                return [array.broadcast(shape, index_eqns.broadcast_places(eqn))]
             case "slice":
-                starts, steps = jax_compat.slice_steps(eqn)
+                starts, steps = index_eqns.slice_steps(eqn)
                 return [array.window(starts, shape, steps)]
             case "dynamic_slice":
                 return [array.window(self._starts(node.operands[1:]), shape)]
             case "split" | "unstack":
-                windows = zip(jax_compat.windows(eqn, ()) or (), node.results, strict=True)
+                windows = zip(index_eqns.windows(eqn, ()) or (), node.results, strict=True)
                 parts = [(array.window(*zip(*w, strict=True)), part) for w, part in windows]
                 return [self._reshaped(window, part.aval.shape) for window, part in parts]
         assert kind in (*roles.SAME, "reshape", "squeeze", "convert_element_type")
@@ -135,7 +135,7 @@ class _Builder:
         self._arrays[value] = result
 
     def _reduce(self, node: Node, result: Strided) -> None:
-        array, reduced = self.array(node.operands[0]), sorted(jax_compat.reduced_axes(node.eqn))
+        array, reduced = self.array(node.operands[0]), sorted(equations.reduced_axes(node.eqn))
         kept = [axis for axis in range(len(array.shape)) if axis not in reduced]
         width = math.prod(array.shape[axis] for axis in reduced)
         rows = self._reshaped(array.picked([*kept, *reduced]), (*result.shape, width))
@@ -147,7 +147,7 @@ class _Builder:
         self.schedule.compute(fold, [rows], result, reduces=True)
 
     def _join(self, node: Node, result: Strided) -> None:
-        axis, starts = jax_compat.joined_axis(node.eqn), [0] * len(result.shape)
+        axis, starts = index_eqns.joined_axis(node.eqn), [0] * len(result.shape)
         for piece in map(self.array, node.operands):
             sizes = list(result.shape)
             sizes[axis] = piece.shape[axis] if len(piece.shape) == len(sizes) else 1
@@ -155,7 +155,7 @@ class _Builder:
             starts[axis] += sizes[axis]
 
     def _dot(self, node: Node) -> Strided:
-        dot = jax_compat.dot(node.eqn)
+        dot = dot_eqns.dot(node.eqn)
         left, right = map(_Factor.of, map(self.array, node.operands), dot.batch, dot.summed)
         # A kernel reads its weights in either layout, but `x` in only one. It likes few rows.
         x, w = sorted(
@@ -180,7 +180,7 @@ class _Builder:
         return self._reshaped(flat if x is left else flat.picked((0, 2, 1)), value.aval.shape)
 
     def _call(self, node: Node, result: Strided) -> Strided:
-        call = jax_compat.custom_call(node.eqn)
+        call = equations.custom_call(node.eqn)
         operands = [self.contiguous(value) if value.aval.size else None for value in node.operands]
         if node.overwrites:
             result = operands[0] = self._overwritable(node)

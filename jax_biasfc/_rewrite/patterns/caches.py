@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_biasfc._base import axes, dtypes, jax_compat
+from jax_biasfc._base import axes, dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._primitive.row_update import RowUpdate
 from jax_biasfc._rewrite import history, products, values
 from jax_biasfc._rewrite.contraction import NAME
@@ -38,16 +38,16 @@ def _is_reshaped_for_product(graph: Graph, var: Any, changes: int) -> bool:
     It does from two `changes` on: a reshape counts as two, and a pick from a stack as one.
     """
     for user in filter(None, graph.users[var]):
-        kinds = {jax_compat.kind(eqn) for eqn in (user, *jax_compat.equations_inside(user))}
+        kinds = {jax_compat.kind(eqn) for eqn in (user, *equations.equations_inside(user))}
         if "dot_general" in kinds and (changes >= 2 or len(kinds) > 1):
             return True
         if (kind := jax_compat.kind(user)) in values.MOVING and user.invars[0] is var:
             for result, aval in zip(
-                user.outvars, jax_compat.avals_of(user)[len(user.invars) :], strict=True
+                user.outvars, equations.avals_of(user)[len(user.invars) :], strict=True
             ):
                 more = 2 * (kind == "reshape")
-                if kind in jax_compat.SLICES:
-                    before = jax_compat.avals_of(user)[0].shape
+                if kind in index_eqns.SLICES:
+                    before = equations.avals_of(user)[0].shape
                     more = sum(n > 1 for n in before) - sum(n > 1 for n in aval.shape)
                 if _is_reshaped_for_product(graph, result, changes + more):
                     return True
@@ -56,7 +56,7 @@ def _is_reshaped_for_product(graph: Graph, var: Any, changes: int) -> bool:
 
 def _update(site: Site) -> Emitted | None:
     (eqn,) = site.eqns
-    out = (avals := jax_compat.avals_of(eqn))[-1]
+    out = (avals := equations.avals_of(eqn))[-1]
     if site.value(eqn.invars[0]).is_lazy or not all(map(values.is_viewable, avals)):
         return None
     if out.dtype not in _TYPES or out.weak_type or out.sharding.mesh.explicit_axes or out.ndim < 2:
@@ -65,7 +65,7 @@ def _update(site: Site) -> Emitted | None:
     is_reshaped = _is_reshaped_for_product(site.graph, eqn.outvars[0], 2 * (1 in out.shape))
     if out.dtype != jnp.bfloat16 and not is_reshaped:
         return None
-    update, operands = jax_compat.update(eqn, [jnp.asarray(site.array(a)) for a in eqn.invars])
+    update, operands = index_eqns.update(eqn, [jnp.asarray(site.array(a)) for a in eqn.invars])
     op = RowUpdate.of(NAME, update, operands)
     if not policy.predict(op, operands).native:
         return None
@@ -79,8 +79,8 @@ def _repeat(site: Site) -> Emitted | None:
             continue
         assert past.root.made is not None
         eqn, (once,) = past.root.made.eqn, past.root.made.operands
-        found = history.axis_of_each_cut(past.view, jax_compat.avals_of(eqn)[-1].shape)
-        repeated = jax_compat.repeated_axes(eqn)
+        found = history.axis_of_each_cut(past.view, equations.avals_of(eqn)[-1].shape)
+        repeated = index_eqns.repeated_axes(eqn)
         if found is None or repeated is None or once.is_lazy:
             continue
         cut = history.ByCuts.of(product, x_atom.aval.shape, found[0])

@@ -9,8 +9,8 @@ import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import axes, dtypes, jax_compat
-from jax_biasfc._base.jax_compat import avals_of
+from jax_biasfc._base import axes, dot_eqns, dtypes, index_eqns, jax_compat
+from jax_biasfc._base.equations import avals_of
 from jax_biasfc._rewrite import products, sources
 from jax_biasfc._rewrite.contraction import Contraction
 from jax_biasfc._rewrite.graph import Graph, variables
@@ -28,11 +28,11 @@ def match(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
 
 def letters_of(eqn: JaxprEqn) -> tuple[str, str, str]:
     """Spells a `dot_general` as an einsum."""
-    return spelled(jax_compat.dot(eqn), *(aval.ndim for aval in avals_of(eqn)[:2]))
+    return spelled(dot_eqns.dot(eqn), *(aval.ndim for aval in avals_of(eqn)[:2]))
 
 
 @functools.lru_cache
-def spelled(dot: jax_compat.Dot, lhs_rank: int, rhs_rank: int) -> tuple[str, str, str]:
+def spelled(dot: dot_eqns.Dot, lhs_rank: int, rhs_rank: int) -> tuple[str, str, str]:
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch), _ = dot
     lhs = axes.fresh(lhs_rank)
     shared = dict(zip((*rhs_sum, *rhs_batch), (*lhs_sum, *lhs_batch), strict=True))
@@ -42,9 +42,7 @@ def spelled(dot: jax_compat.Dot, lhs_rank: int, rhs_rank: int) -> tuple[str, str
     return lhs, rhs, batch + axes.without(lhs, rhs) + axes.without(rhs, lhs)
 
 
-def obstacle(
-    eqn: JaxprEqn, is_lazy: bool, dot: jax_compat.Dot, integers: bool = False
-) -> str | None:
+def obstacle(eqn: JaxprEqn, is_lazy: bool, dot: dot_eqns.Dot, integers: bool = False) -> str | None:
     """Why no kernel may compute this product, whatever its size."""
     *operands, result = avals_of(eqn)
     if result.dtype not in dtypes.KERNEL_FLOATS and not (integers and result.dtype == dtypes.INT32):
@@ -98,7 +96,7 @@ def _bias(
     """The product that ends in the `add`, and its bias, if that adds one value for each output."""
     dot, *between, add = site.eqns
     (addend,) = (atom for atom in add.invars if atom is not site.eqns[-2].outvars[0])
-    order = jax_compat.permutation(between[0]) if between else range(len(plain.result))
+    order = index_eqns.permutation(between[0]) if between else range(len(plain.result))
     result, sizes = (
         "".join(plain.result[i] for i in order),
         dict(zip(plain.w, w_shape, strict=True)),
@@ -127,7 +125,7 @@ def readings(
     Each operand is the weights in turn, or with `is_ordered`, only the one that `dense` would take.
     """
     eqn = site.eqns[0]
-    dot, out, (*letters, result) = jax_compat.dot(eqn), avals_of(eqn)[-1], letters_of(eqn)
+    dot, out, (*letters, result) = dot_eqns.dot(eqn), avals_of(eqn)[-1], letters_of(eqn)
     operands = [site.value(atom) for atom in eqn.invars]
     if obstacle(eqn, False, dot, integers) or out.sharding.mesh.explicit_axes:
         return
@@ -150,10 +148,10 @@ def _emit(site: Site) -> Emitted:
     (x_letters, w_letters, result), (x_atom, w_atom) = letters_of(eqn), eqn.invars
     if _weights_come_first(eqn, site.value(x_atom), site.value(w_atom)):
         x_letters, w_letters, x_atom, w_atom = w_letters, x_letters, w_atom, x_atom
-    w, out, dot = site.value(w_atom), avals_of(eqn)[-1], jax_compat.dot(eqn)
+    w, out, dot = site.value(w_atom), avals_of(eqn)[-1], dot_eqns.dot(eqn)
     w.note_read()
     # `on_floats` decides whether a kernel can follow this one algorithm.
-    asks_for_bf16 = jax_compat.asks_for_bf16(dot.precision) and not w.is_lazy
+    asks_for_bf16 = dot_eqns.asks_for_bf16(dot.precision) and not w.is_lazy
     reason = obstacle(eqn, w.is_lazy, dot._replace(precision=None) if asks_for_bf16 else dot)
     is_watched = w.is_lazy and isinstance(w.best.source, sources.Watched)
     if is_watched and site.value(x_atom).is_lazy and out.size > w.best.size:

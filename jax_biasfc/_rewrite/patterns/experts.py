@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_biasfc._base import axes, dtypes, jax_compat
+from jax_biasfc._base import axes, dot_eqns, dtypes, equations, index_eqns
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._rewrite import history, products, report, shortcut, sources, values
 from jax_biasfc._rewrite.contraction import Contraction
@@ -169,7 +169,7 @@ def _as_floats(x: Any, dtype: dtypes.DType) -> Array:
 
 def _ragged(site: Site) -> Emitted | None:
     (eqn,) = site.eqns
-    (x_type, w_type, sizes_type, out), dot = jax_compat.avals_of(eqn), jax_compat.ragged_dot(eqn)
+    (x_type, w_type, sizes_type, out), dot = equations.avals_of(eqn), dot_eqns.ragged_dot(eqn)
     table = site.value(eqn.invars[1])
     if dot is None or sizes_type.ndim != 1 or dense.obstacle(eqn, table.is_lazy, dot.dot):
         return None
@@ -202,7 +202,7 @@ def _ragged(site: Site) -> Emitted | None:
 class _RaggedDot:
     """The equation itself, with the ragged axis first in `x` and in the result."""
 
-    dot: jax_compat.RaggedDot
+    dot: dot_eqns.RaggedDot
     place: int  # of that axis in the equation's result
 
     def __call__(self, x: Array, sizes: Array, w: Array) -> Array:
@@ -217,7 +217,7 @@ class _OnGathered:
         return self.product(x, None, View.of(w, w.shape))
 
 
-def _pick_numbers(gather: jax_compat.Gather, indices: Array, shape: Sequence[int]) -> Array:
+def _pick_numbers(gather: index_eqns.Gather, indices: Array, shape: Sequence[int]) -> Array:
     """For each matrix of the result, its number in the stack, or -1 if it is filled in."""
     sizes = [n if size < n else 1 for size, n in zip(gather.sizes, shape, strict=True)]
     numbers = jnp.arange(math.prod(sizes), dtype=dtypes.INT32).reshape(sizes)
@@ -230,7 +230,7 @@ def _gathered(site: Site) -> Emitted | None:
         if past is None or past.root.made is None or history.kind(past.root) != "gather":
             continue
         eqn, (table, indices) = past.root.made.eqn, past.root.made.operands
-        gather, (w_type, _, taken) = jax_compat.gather(eqn), jax_compat.avals_of(eqn)
+        gather, (w_type, _, taken) = index_eqns.gather(eqn), equations.avals_of(eqn)
         if not values.is_viewable(w_type) or not gather.takes_matrices(w_type.shape):
             continue
         is_float = all(new in dtypes.KERNEL_FLOATS for _, new in past.converts)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_biasfc._base import axes, dtypes, jax_compat
+from jax_biasfc._base import axes, dtypes, equations
 from jax_biasfc._rewrite import history, products
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.patterns import dense
@@ -16,7 +16,7 @@ _MOST_DEPTH = (1 << 17) - 1  # More products of -128 and -128 would overflow int
 
 
 def _emit(site: Site) -> Emitted | None:
-    *operands, out = jax_compat.avals_of(site.eqns[0])
+    *operands, out = equations.avals_of(site.eqns[0])
     if not all(jnp.issubdtype(aval.dtype, jnp.signedinteger) for aval in operands):
         return None
     if out.dtype not in (dtypes.INT32, *dtypes.KERNEL_FLOATS):

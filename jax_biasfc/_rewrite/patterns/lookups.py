@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_biasfc._base import jax_compat, mesh_types
+from jax_biasfc._base import equations, index_eqns, jax_compat, mesh_types
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._base.jax_compat import Gather
+from jax_biasfc._base.index_eqns import Gather
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._rewrite import packed, products, shortcut, sources, values
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
@@ -107,10 +107,10 @@ def _takes_rows(gather: Gather, view: View) -> bool:
 
 def _emit(site: Site) -> Emitted | None:
     (eqn,) = site.eqns
-    table, result = site.value(eqn.invars[0]), jax_compat.avals_of(eqn)[-1]
+    table, result = site.value(eqn.invars[0]), equations.avals_of(eqn)[-1]
     if not (table.is_lazy or _is_narrow_table(table)) or result.size == 0:
         return None
-    gather, view = jax_compat.gather(eqn) if jax_compat.kind(eqn) == "gather" else None, table.best
+    gather, view = index_eqns.gather(eqn) if jax_compat.kind(eqn) == "gather" else None, table.best
     # A slice of a lazy value is only another view, which a product may yet read.
     if table.is_lazy and (gather is None or not _takes_rows(gather, view)):
         return None

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._base import axes, dtypes, jax_compat
+from jax_biasfc._base import axes, dtypes, equations
 from jax_biasfc._primitive.scaled_product import ScaledProduct
 from jax_biasfc._rewrite import codes, history, report, shortcut
 from jax_biasfc._rewrite.contraction import NAME, Contraction
@@ -61,7 +61,7 @@ def _tables(coded: codes.Coded, groups: int, height: int, width: int) -> dict[st
 
 
 def _emit(site: Site) -> Emitted | None:
-    out = jax_compat.avals_of(site.eqns[0])[-1]
+    out = equations.avals_of(site.eqns[0])[-1]
     for product, x_atom, w in dense.readings(site, is_ordered=True, integers=True):
         past = history.past(w, until=dtypes.INT8)
         if past is None or not all(codes.keeps_values(*types) for types in past.converts):

@@ -1,16 +1,15 @@
-"""The program in fixtures/zero_points_v1.jaxexport, which calls the `int8_zero_points` target.
+"""The program in zero_points_v1.jaxexport, which calls the `int8_zero_points` target.
 
 As in stored_program.py, the file stands for programs that users have saved: do not write it again.
 It is `program` on the native ops, exported for the CPU by jax 0.10.2, with
 `jax_traceback_in_locations_limit=0` to keep paths out.
 """
 
-import pathlib
-
 import jax
 import numpy as np
+from paths import RELEASED
 
-PATH = pathlib.Path(__file__).parent / "fixtures" / "zero_points_v1.jaxexport"
+PATH = RELEASED / "zero_points_v1.jaxexport"
 
 
 def arguments():

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import pathlib
 import pickle
 
 import equinox as eqx
@@ -17,13 +16,14 @@ import pytest
 import safetensors.numpy
 from helpers import assert_same_bits, normal, run
 from jax.flatten_util import ravel_pytree
+from paths import RELEASED
 
 import jax_biasfc as bfc
 from jax_biasfc import QuantizedWeights
 from jax_biasfc._formats.packings import PACKINGS
 
 # Written once, by the release that introduced the version. They are never regenerated.
-VERSION_2 = pathlib.Path(__file__).parent / "fixtures" / "quantized_v2"
+VERSION_2 = RELEASED / "quantized_v2"
 SAVED = {"bits": 4, "group_size": 64, "zero_point": True, "scale_dtype": jnp.float16}
 W = np.sin(np.arange(128 * 64, dtype=np.float32)).reshape(128, 64)
 

@@ -1,21 +1,19 @@
 """The Llama example, beside the logits that `transformers` gave for a tiny random model."""
 
 import importlib.util
-import pathlib
 import sys
 
 import numpy as np
 import pytest
 from files import FIXTURES, values
 from helpers import compile_quickly, kernels_in, run
+from paths import ROOT
 from processes import python
 
 import jax_biasfc as bfc
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
-SPEC = importlib.util.spec_from_file_location(
-    "llama", pathlib.Path(__file__).parents[1] / "examples/llama.py"
-)
+SPEC = importlib.util.spec_from_file_location("llama", ROOT / "examples/llama.py")
 llama = sys.modules["llama"] = importlib.util.module_from_spec(SPEC)
 SPEC.loader.exec_module(llama)
 

@@ -2,14 +2,14 @@
 
 import importlib
 import os
-import pathlib
 import sys
 
 import pytest
 from files import FIXTURES
+from paths import ROOT
 
 # Last, so that the clone's sources do not hide an installed package.
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
+sys.path.append(str(ROOT))
 llama_cpp = importlib.import_module("benchmarks.llama_cpp")
 
 pytestmark = pytest.mark.cpu

@@ -1,4 +1,4 @@
-"""The program in fixtures/native_v*.jaxexport, which calls the first release's targets.
+"""The program in native_v*.jaxexport, which calls the first release's targets.
 
 Those files, one for each version of the targets, stand for the programs that users have saved. If
 one stops working, the change that broke it needs a new target name: do not write the file again.
@@ -6,14 +6,13 @@ Each is `program` on the native ops, exported for the CPU by jax 0.10.2, with
 `jax_traceback_in_locations_limit=0` to keep paths out.
 """
 
-import pathlib
-
 import jax
 import numpy as np
+from paths import RELEASED
 
 import jax_biasfc as bfc
 
-PATHS = [pathlib.Path(__file__).parent / "fixtures" / f"native_v{i}.jaxexport" for i in (1, 2)]
+PATHS = [RELEASED / f"native_v{i}.jaxexport" for i in (1, 2)]
 
 
 def arguments():

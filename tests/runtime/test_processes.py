@@ -1,18 +1,18 @@
 """What takes more than one process: `jax.distributed`, and the persistent compilation cache."""
 
 import json
-import pathlib
 import re
 import runpy
 
 import processes
 import pytest
+from paths import ROOT
 
 pytestmark = pytest.mark.cpu
 
 
 def test_two_processes_match_one(capfd):
-    example = pathlib.Path(__file__).parents[1] / "examples" / "two_processes.py"
+    example = ROOT / "examples" / "two_processes.py"
     runpy.run_path(str(example))["main"]()
     printed = capfd.readouterr().out
     for rank in range(2):

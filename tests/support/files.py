@@ -1,15 +1,14 @@
 """Files of weights for tests."""
 
-from pathlib import Path
-
 import gguf
 import jax
 import numpy as np
 from helpers import run
+from paths import ROOT
 
 import jax_biasfc as bfc
 
-FIXTURES = Path(__file__).parent / "fixtures" / "files"
+FIXTURES = ROOT / "tests" / "files" / "fixtures"
 # Where each type's blocks hold their float16s, which random bytes would make NaN.
 _HALVES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
 _HALVES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))

@@ -1,4 +1,4 @@
-"""`bfc.load` on Hugging Face folders. `fixtures/files/make.py` had the real tools write them."""
+"""`bfc.load` on Hugging Face folders. `fixtures/make.py` had the real tools write them."""
 
 import json
 import os

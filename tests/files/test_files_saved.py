@@ -15,10 +15,11 @@ import safetensors.numpy
 from files import FIXTURES, is_quantized, values
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from paths import RELEASED
 
 import jax_biasfc as bfc
 
-STORED = FIXTURES / "saved_v1.safetensors"
+STORED = RELEASED / "saved_v1.safetensors"
 Pair = collections.namedtuple("Pair", "left right")
 
 

@@ -11,10 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jax_biasfc._base import checks
+from jax_biasfc._calling import arguments, leaks
+from jax_biasfc._calling.arguments import Skeleton
+from jax_biasfc._calling.programs import Programs
 from jax_biasfc._formats.weights import NO_ARRAY, QuantizedWeights
-from jax_biasfc._rewrite import arguments, graph, leaks, sources
-from jax_biasfc._rewrite.arguments import Skeleton
-from jax_biasfc._rewrite.programs import Programs
+from jax_biasfc._rewrite import graph, sources
 from jax_biasfc._rewrite.report import Explanation, Row
 from jax_biasfc._rewrite.walker import Walker
 

@@ -1,7 +1,6 @@
 """Products with weights of version 2: every packing and scaling, and under JAX's transforms."""
 
 import functools
-import pathlib
 
 import formats
 import helpers
@@ -14,6 +13,7 @@ import pytest
 from helpers import compile_quickly, kernels_in, normal, on_each_instruction_set, run
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from paths import RELEASED
 
 import jax_biasfc as bfc
 from jax_biasfc._formats.packings import PACKINGS
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cpu
 
 NATIVE = helpers.ops_for("native")
 # Written once, by the release that introduced the target. It is never regenerated.
-STORED = pathlib.Path(__file__).parent / "fixtures" / "native_quantized_v2.jaxexport"
+STORED = RELEASED / "native_quantized_v2.jaxexport"
 
 
 def assert_product(actual, x, w, size, message=""):

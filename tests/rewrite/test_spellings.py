@@ -1,7 +1,6 @@
 """Experts, caches and other libraries' quantized weights, rewritten under the real policy."""
 
 import functools
-import pathlib
 import re
 
 import jax
@@ -12,6 +11,7 @@ from helpers import compile_quickly, kernels_in
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from paths import RELEASED
 from rewriting import assert_close, normal
 
 import jax_biasfc as bfc
@@ -361,7 +361,7 @@ def stored_arguments():
 
 def test_a_stored_program_still_runs():
     # Written once, by the release that introduced these targets. It is never regenerated.
-    path = pathlib.Path(__file__).parent / "fixtures" / "native_spellings.jaxexport"
+    path = RELEASED / "native_spellings.jaxexport"
     stored, args = jax.export.deserialize(path.read_bytes()), stored_arguments()
     ours = compiled(stored.call, *args)
     assert kernels_in(ours) == ["interleaved", "scaled", "set_rows"]

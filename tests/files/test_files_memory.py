@@ -1,9 +1,9 @@
 """The peak resident memory of `bfc.load`, where one matrix is the whole file."""
 
-import pathlib
 import sys
 
 import pytest
+from paths import ROOT
 from processes import python
 
 pytestmark = [pytest.mark.cpu, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -27,4 +27,4 @@ print(peak / max(stored, result))
     ],
 )
 def test_little_is_held_beside_the_result(kind):
-    assert 0.9 < float(python("-c", SCRIPT, pathlib.Path(__file__).parents[1], kind)) < 1.3
+    assert 0.9 < float(python("-c", SCRIPT, ROOT, kind)) < 1.3

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from files import FIXTURES, gguf_blocks, is_quantized, write_gguf
+from paths import RELEASED
 
 import jax_biasfc as bfc
 
-SAVED, GGUF = FIXTURES / "saved_v1.safetensors", FIXTURES / "plain.gguf"
+SAVED, GGUF = RELEASED / "saved_v1.safetensors", FIXTURES / "plain.gguf"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 ODD_VALUES = (
     None,

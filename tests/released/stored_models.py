@@ -1,18 +1,17 @@
-"""What fixtures/pickles_v1 holds: objects whose pickles name our private modules.
+"""What pickles_v1 holds: objects whose pickles name our private modules.
 
 The release that introduced version 1 of the weights pickled each of these, with flax 0.12.8 and
 equinox 0.13.8. If one stops loading, give the name that moved a line in `jax_biasfc/_moved.py`: do
 not write the files again.
 """
 
-import pathlib
-
 import jax
 import numpy as np
+from paths import RELEASED
 
 import jax_biasfc as bfc
 
-FOLDER = pathlib.Path(__file__).parent / "fixtures" / "pickles_v1"
+FOLDER = RELEASED / "pickles_v1"
 
 
 def waves(*shape):

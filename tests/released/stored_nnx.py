@@ -1,4 +1,4 @@
-"""The NNX model in fixtures/pickles_v1; see `stored_models.py`."""
+"""The NNX model in pickles_v1; see `stored_models.py`."""
 
 from flax import nnx
 

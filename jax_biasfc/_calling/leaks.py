@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_biasfc._rewrite.snapshot import Snapshot
+from jax_biasfc._calling.snapshot import Snapshot
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The Equinox model in fixtures/pickles_v1; see `stored_models.py`."""
+"""The Equinox model in pickles_v1; see `stored_models.py`."""
 
 import equinox as eqx
 import jax

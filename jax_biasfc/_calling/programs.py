@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from jax_biasfc._rewrite.arguments import Skeleton
-from jax_biasfc._rewrite.snapshot import Snapshot
+from jax_biasfc._calling.arguments import Skeleton
+from jax_biasfc._calling.snapshot import Snapshot
 
 # Takes a skeleton and its arrays. It returns a box with the `skeleton` of the user's result first.
 Function = Callable[[Skeleton, list[Any]], Any]

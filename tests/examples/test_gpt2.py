@@ -2,19 +2,17 @@
 
 import importlib.util
 import json
-import pathlib
 
 import jax
 import numpy as np
 import pytest
 from helpers import kernels_in
+from paths import ROOT
 from rewriting import always_native  # noqa: F401
 from safetensors.numpy import save_file
 
 pytestmark = pytest.mark.cpu
-SPEC = importlib.util.spec_from_file_location(
-    "gpt2", pathlib.Path(__file__).parents[1] / "examples/gpt2.py"
-)
+SPEC = importlib.util.spec_from_file_location("gpt2", ROOT / "examples/gpt2.py")
 gpt2 = importlib.util.module_from_spec(SPEC)
 SPEC.loader.exec_module(gpt2)
 

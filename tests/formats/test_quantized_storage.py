@@ -1,6 +1,5 @@
 """Saved weights come back with the same bits, in this release and in later ones."""
 
-import pathlib
 import pickle
 
 import jax
@@ -10,11 +9,12 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 from helpers import assert_same_bits, call, check, normal, ops_for, run
+from paths import RELEASED
 
 from jax_biasfc import QuantizedWeights
 
 # Written once, by the release that introduced the version. They are never regenerated.
-VERSION_1 = pathlib.Path(__file__).parent / "fixtures" / "quantized_v1"
+VERSION_1 = RELEASED / "quantized_v1"
 
 
 def assert_same(restored, original):
