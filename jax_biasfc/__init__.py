@@ -5,7 +5,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jax_biasfc import _moved, reference  # noqa: F401  (_moved serves old pickles)
-from jax_biasfc._calling.function import accelerate, explain
+from jax_biasfc._calling.explaining import explain
+from jax_biasfc._calling.function import accelerate
 from jax_biasfc._formats import flax_state as _flax_state  # noqa: F401
 from jax_biasfc._formats.quantize import quantize
 from jax_biasfc._formats.weights import QuantizedWeights

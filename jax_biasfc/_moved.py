@@ -5,12 +5,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
-# For each module that a pickle may name, where its contents are now.
+# For each module that a pickle may name, where its contents are now. "" is the package itself.
 _MOVED = {
-    "_accelerate.function": "_calling.function",
+    "_accelerate.function": "",
     "_accelerate.layers": "_frameworks.classes",
     "_accelerate.report": "_rewrite.report",
-    "_rewrite.function": "_calling.function",
+    "_rewrite.function": "",
     "_core.ffi": "_runtime.ffi",
     "_core.product": "_primitive.product",
     "_quantization.layout": "_formats.layout",
@@ -24,7 +24,7 @@ def _forward(old: str, new: str) -> ModuleType:
     def find(name: str) -> Any:
         if name.startswith("__"):  # Tools that inspect every module must not cause imports.
             raise AttributeError(name)
-        return getattr(importlib.import_module(f"{__package__}.{new}"), name)
+        return getattr(importlib.import_module(f".{new}", __package__), name)
 
     module = ModuleType(old)
     vars(module)["__getattr__"] = find

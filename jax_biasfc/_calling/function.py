@@ -1,4 +1,4 @@
-"""`accelerate` and `explain`."""
+"""`accelerate`."""
 
 import contextvars
 import functools
@@ -16,14 +16,13 @@ from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.programs import Programs
 from jax_biasfc._formats.weights import NO_ARRAY, QuantizedWeights
 from jax_biasfc._rewrite import graph, sources
-from jax_biasfc._rewrite.report import Explanation, Row
 from jax_biasfc._rewrite.walker import Walker
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 # JAX forgets where equations came from when it inlines a `jit`. So for `explain`, an accelerated
 # function does without its own.
-_is_explaining = contextvars.ContextVar("is_explaining", default=False)
+is_explaining = contextvars.ContextVar("is_explaining", default=False)
 
 
 def unbound(op: str, fun: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -98,7 +97,7 @@ def accelerate(fun: Callable[_P, _Result], *, as_arrays: bool = False) -> Callab
     as_arrays = checks.flag("accelerate", "as_arrays", as_arrays)
 
     def accelerated(skeleton: Skeleton, arrays: list[Any]) -> Any:
-        return run(Walker(marks=not _is_explaining.get()), function, skeleton, arrays)
+        return run(Walker(marks=not is_explaining.get()), function, skeleton, arrays)
 
     # One for each function, so that its programs and constants are freed along with it.
     programs = Programs(accelerated)
@@ -106,29 +105,8 @@ def accelerate(fun: Callable[_P, _Result], *, as_arrays: bool = False) -> Callab
     @functools.wraps(fun, updated=())
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
         skeleton, arrays, objects = arguments.split(((*head, *args), kwargs), as_arrays)
-        box, outputs, changed = (accelerated if _is_explaining.get() else programs)(
-            skeleton, arrays
-        )
+        box, outputs, changed = (accelerated if is_explaining.get() else programs)(skeleton, arrays)
         arguments.update(skeleton, arrays, objects, changed)
         return box.skeleton.fill(outputs)[0]
 
     return wrapper
-
-
-def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """What `accelerate(fun)` does with each product, for these arguments. Nothing is run.
-
-    Arrays may be `jax.ShapeDtypeStruct`s. The result prints as a table. It is also a tuple of
-    rows, with the fields `where`, `x`, `w`, `absorbed`, `native` and `reason`, and the attributes
-    `spec`, `nbytes`, `format` and `copied`. For quantized parameters, pass
-    `accelerate(fun, as_arrays=True)` as `fun`.
-    """
-    rows: list[Row] = []
-    function, head = unbound("explain", fun)
-    skeleton, arrays, _ = arguments.split(((*head, *args), kwargs))
-    before = _is_explaining.set(True)
-    try:
-        jax.eval_shape(lambda arrays: run(Walker(rows), function, skeleton, arrays), arrays)
-    finally:
-        _is_explaining.reset(before)
-    return Explanation(rows)
