@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_biasfc._base import extras
+from jax_biasfc._base import extras, progress
 from jax_biasfc._files import entries, folder, gguf_header, placement, safetensors_file, saved
 from jax_biasfc._files.entries import Entry, Wanted, Workers
 from jax_biasfc._files.source import BadFile, File, open_file
@@ -185,18 +184,6 @@ class Like:
         return values
 
 
-@contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], Any]]:
-    """Even a disabled bar would start a thread, so none is made away from a terminal."""
-    if not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
-        yield lambda _: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, leave=False) as bar:
-        yield bar.update
-
-
 def _read(
     found: dict[str, Entry], like: Mapping[str, Any], quantize_activations: bool | None
 ) -> dict[str, Any]:
@@ -209,7 +196,7 @@ def _read(
     values = {}
     with (
         ThreadPoolExecutor(threads) if threads > 1 else contextlib.nullcontext() as pool,
-        _progress(total) as advance,
+        progress.bar("Loading", total, "B") as advance,
     ):
         workers = Workers(pool, spare_bytes=max(total // 16, 2**20))
         for name, entry in found.items():

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jax_biasfc._quantizer import progress, uses
+from jax_biasfc._base import progress
+from jax_biasfc._quantizer import uses
 from jax_biasfc._quantizer.leaves import Leaf
 from jax_biasfc._quantizer.moments import Metric, Moments
 
@@ -100,7 +101,7 @@ class Calibration:
                 failures.append(error)
 
         index = -1
-        with progress.bar("Calibrating", self._count, " batches") as bar:
+        with progress.bar("Calibrating", self._count, " batches") as advance:
             for index, batch in enumerate(self.batches):
                 try:
                     self._run_batch(batch, receive)
@@ -111,7 +112,7 @@ class Calibration:
                     ) from error
                 if failures:
                     raise failures[0]
-                bar.update()
+                advance(1)
         self._receive = lambda *_: None
         if index + 1 != self._count:
             raise ValueError(

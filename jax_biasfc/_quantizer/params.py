@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 
+from jax_biasfc._base import progress
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.quantize import _round
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._quantizer import budget, feedback, progress, sensitivity
+from jax_biasfc._quantizer import budget, feedback, sensitivity
 from jax_biasfc._quantizer.batches import checked_batches
 from jax_biasfc._quantizer.calibration import Calibration, Matrix
 from jax_biasfc._quantizer.leaves import Leaf, Writer, layout_for
@@ -165,7 +166,7 @@ def _fitted(
 ) -> list[QuantizedWeights]:
     """Each leaf, rounded to suit its matrices' metrics, which come in order."""
     results = []
-    with progress.bar("Rounding", sum(leaf.size for leaf in layouts), " weights") as bar:
+    with progress.bar("Rounding", sum(leaf.size for leaf in layouts), " weights") as advance:
         for (leaf, number), metric in metrics:
             if number == 0:
                 writer, layout = Writer(leaf, layouts[leaf]), layouts[leaf]
@@ -173,7 +174,7 @@ def _fitted(
                 layout = dataclasses.replace(layout, quantize_activations=False)
             for columns in feedback.rounded(leaf, number, metric, layouts[leaf].format):
                 writer.add(columns)
-                bar.update(columns.codes.size)
+                advance(columns.codes.size)
             if number == leaf.count - 1:
                 results.append(_placed(QuantizedWeights(writer.packed, layout), leaf))
             del metric  # The next one may need a pass, which wants the room.

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_biasfc._base import dtypes
+from jax_biasfc._base import dtypes, progress
 from jax_biasfc._base.dtypes import FLOAT32
-from jax_biasfc._quantizer import progress, uses
+from jax_biasfc._quantizer import uses
 from jax_biasfc._quantizer.batches import is_array
 from jax_biasfc._quantizer.calibration import Calibration
 from jax_biasfc._quantizer.leaves import Leaf
@@ -47,7 +47,7 @@ def measured(calibration: Calibration, leaves: Sequence[Leaf]) -> dict[Leaf, flo
     run = _noisy(calibration, groups)
     vocabularies = {leaf.n for leaf in leaves if leaf.uses.is_looked_up and leaf.n >= _FEWEST_WORDS}
     found: dict[Leaf, float] = {}
-    with progress.bar("Weighing layers", len(groups), " runs") as bar:
+    with progress.bar("Weighing layers", len(groups), " runs") as advance:
         exact = run(np.zeros(len(groups), np.float32))
         if sum(y.size for y in exact) < _FEWEST_RESULTS:
             return guess
@@ -55,7 +55,7 @@ def measured(calibration: Calibration, leaves: Sequence[Leaf]) -> dict[Leaf, flo
             change = float(_change(exact, run(_NOISE * levels), frozenset(vocabularies)))
             if 0 < change < math.inf:
                 found |= dict.fromkeys(group, change / len(group))
-            bar.update()
+            advance(1)
     if not found:
         return guess
     unit = float(np.median([value / guess[leaf] for leaf, value in found.items()]))
