@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import selection, traced
+from jax_biasfc._frameworks import quantizing, selection
 
 with extras.needing("equinox", __name__):
     from jax_biasfc._frameworks import equinox_layers, equinox_models
@@ -45,10 +45,10 @@ def quantize(
     """
     op = "equinox.quantize"
     equinox_models.check(op, model)
-    call = traced.model_call(op, model, example, method, calibration)
+    call = quantizing.model_call(op, model, example, method, calibration)
     uses = list(equinox_models.uses(model))
     if call is None and bits_per_weight is None:
         weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
         return equinox_models.installed(model, weights)
-    options = traced.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
-    return traced.quantize_module(op, model, call, uses, exclude, options, {})
+    options = quantizing.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
+    return quantizing.quantize_module(op, model, call, uses, exclude, options, {})

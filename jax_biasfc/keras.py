@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import selection, traced
+from jax_biasfc._frameworks import quantizing, selection, weight_paths
 from jax_biasfc._quantizer.uses import is_weights
 
 try:
@@ -21,7 +21,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from jax_biasfc._frameworks import keras_named, keras_served, keras_variables
+from jax_biasfc._frameworks import keras_methods, keras_named, keras_variables
 
 __all__ = ["accelerate", "quantize"]
 
@@ -29,8 +29,8 @@ _Model = TypeVar("_Model", bound=keras.Layer)
 
 
 def _check(op: str, model: Any) -> None:
-    keras_served.check_back_end(op)
-    keras_served.check_variables(op)
+    keras_methods.check_back_end(op)
+    keras_methods.check_variables(op)
     if not isinstance(model, keras.Layer):
         raise TypeError(
             f"{op}: model must be a Keras model or layer; got a {type(model).__name__}. "
@@ -44,7 +44,7 @@ def accelerate(model: _Model) -> _Model:
     It changes `model` and returns it. Its weights, its class and its files stay as they were.
     """
     _check("keras.accelerate", model)
-    keras_served.serve(model)
+    keras_methods.trace_methods(model)
     return model
 
 
@@ -97,18 +97,19 @@ def quantize(
 
     def fun(leaves: dict[str, Any], x: Any) -> Any:
         values = [leaves[name] for name in variables]
-        return keras_served.call_with(list(variables.values()), values, lambda: model(x))[0]
+        return keras_methods.call_with(list(variables.values()), values, lambda: model(x))[0]
 
-    call, globs = traced.Call(fun, (example,)), _with_keras_paths(exclude, variables)
+    call, globs = quantizing.Call(fun, (example,)), _with_keras_paths(exclude, variables)
     leaves = {name: keras_variables.stored(variable) for name, variable in variables.items()}
-    small, excluded = traced.quantize_named(op, leaves, call, globs, options)
+    small, excluded = quantizing.quantize_named(op, leaves, call, globs, options)
     matrices = [
         name
         for name, variable in variables.items()
-        if name not in excluded and selection.outside_our_layers(None, variable.name, leaves[name])
+        if name not in excluded
+        and weight_paths.outside_our_layers(None, variable.name, leaves[name])
     ]
-    left = traced.left_over(op, small, call, dict.fromkeys(matrices))
+    left = quantizing.left_over(op, small, call, dict.fromkeys(matrices))
     changed = [n for n in variables if is_weights(small[n]) and not is_weights(leaves[n])]
-    keras_served.install(op, model, [(variables[name], small[name]) for name in changed])
+    keras_methods.install(op, model, [(variables[name], small[name]) for name in changed])
     selection.warn_of(op, left, depth=1)
     return model

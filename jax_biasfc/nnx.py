@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import selection, traced
+from jax_biasfc._frameworks import quantizing, selection
 
 with extras.needing("flax", __name__):
     from jax_biasfc._frameworks import nnx_layers, nnx_models
@@ -58,13 +58,13 @@ def quantize(
     """
     op = "nnx.quantize"
     nnx_models.check(op, model)
-    call = traced.model_call(op, model, example, method, calibration)
+    call = quantizing.model_call(op, model, example, method, calibration)
     if call is None and bits_per_weight is None:
         model = nnx_models.accelerated(op, model)
         uses = nnx_models.uses(model)
         weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
         nnx_models.install(model, weights)
         return model
-    options = traced.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
+    options = quantizing.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
     uses, kept = nnx_models.uses(model), nnx_models.kept_in_floats(model)
-    return traced.quantize_module(op, model, call, uses, exclude, options, kept)
+    return quantizing.quantize_module(op, model, call, uses, exclude, options, kept)

@@ -18,7 +18,7 @@ def _beneath(user: type, ours: type) -> type:
     members: dict[str, Any] = {"__module__": user.__module__}
     if user.__reduce__ is object.__reduce__ and user.__reduce_ex__ is object.__reduce_ex__:
         members["__reduce_ex__"] = reduce
-        members["_made_from"] = functools.partial(_beneath, user, ours)  # for `served.py`
+        members["_made_from"] = functools.partial(_beneath, user, ours)  # for `traced_methods.py`
     return type(user)(user.__name__, (user, ours), members)
 
 

@@ -7,10 +7,10 @@ import equinox as eqx
 import jax
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import equinox_layers, patches, selection
+from jax_biasfc._frameworks import equinox_layers, patches, weight_paths
 from jax_biasfc._frameworks.classes import Swap, swap_for
 from jax_biasfc._frameworks.equinox_layers import copy_as
-from jax_biasfc._frameworks.selection import Matrix, Use
+from jax_biasfc._frameworks.weight_paths import Matrix, WeightPath
 
 _Model = TypeVar("_Model")
 
@@ -57,7 +57,7 @@ def _children(node: Any) -> list[tuple[str, Any]]:
     return [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in found if keys]
 
 
-def _shared_uses(shared: Any, path: tuple[str, ...]) -> Iterator[Use]:
+def _shared_uses(shared: Any, path: tuple[str, ...]) -> Iterator[WeightPath]:
     """The ties of an `eqx.nn.Shared` show only once they are filled in."""
     filled, stored = shared(), set(map(id, jax.tree.leaves(shared.pytree)))
     is_derived = any(patches.is_plain(v) and id(v) not in stored for v in jax.tree.leaves(filled))
@@ -65,26 +65,26 @@ def _shared_uses(shared: Any, path: tuple[str, ...]) -> Iterator[Use]:
         yield use.pinned("its Shared computes one array from another") if is_derived else use
 
 
-def uses(node: Any, path: tuple[str, ...] = (), holder: Any = None) -> Iterator[Use]:
+def uses(node: Any, path: tuple[str, ...] = (), holder: Any = None) -> Iterator[WeightPath]:
     """Every path to each of the leaves under `node`, which lies in the module `holder`."""
     if isinstance(node, eqx.nn.Shared):
         yield from _shared_uses(node, path)
         return
-    swap, where = swap_for(node, _SWAPS), selection.dotted(path)
+    swap, where = swap_for(node, _SWAPS), weight_paths.dotted(path)
     holder = node if isinstance(node, eqx.Module) or holder is None else holder
     for name, child in _children(node):
         if swap and name == swap.weights:
-            use = Use(where, name, id(child), child, _MATRIX, swap.is_embedding)
+            use = WeightPath(where, name, id(child), child, _MATRIX, swap.is_embedding)
             reason = (
                 swap.obstacle(node)
                 or patches.around(swap.theirs, "__call__")
                 or patches.other_reader(node, name)
-                or selection.unfit(child, _MATRIX)
+                or weight_paths.unfit(child, _MATRIX)
             )
             yield use.pinned(reason) if reason else use
         elif isinstance(child, QuantizedWeights) or jax.tree_util.all_leaves([child]):
-            reason = selection.outside_our_layers(holder, name, child)
-            yield Use(where, name, id(child), child, reason=reason)
+            reason = weight_paths.outside_our_layers(holder, name, child)
+            yield WeightPath(where, name, id(child), child, reason=reason)
         else:
             for use in uses(child, (*path, name), holder):
                 if isinstance(node, _NORMALIZERS):

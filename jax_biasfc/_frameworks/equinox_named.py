@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import equinox_models, equinox_served
+from jax_biasfc._frameworks import equinox_methods, equinox_models
 from jax_biasfc._frameworks.named import Named, of_tree, suit_our_layers
 
 
@@ -24,6 +24,6 @@ def named(op: str, model: Any) -> Named:
             return filled
         if suit_our_layers(op, equinox_models.uses(filled), plain.leaves):
             return equinox_models.installed(filled, {})
-        return equinox_served.served(filled)
+        return equinox_methods.trace_methods(filled)
 
     return dataclasses.replace(plain, rebuild=rebuild)

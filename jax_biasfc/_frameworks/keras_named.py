@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from jax_biasfc._frameworks import keras_served, keras_variables
+from jax_biasfc._frameworks import keras_methods, keras_variables
 from jax_biasfc._frameworks.named import Named
 
 
@@ -50,7 +50,7 @@ def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, A
 
 
 def variables_by_name(op: str, model: Any) -> dict[str, Any]:
-    keras_served.check_back_end(op)
+    keras_methods.check_back_end(op)
     variables = dict(_variables(model, "", set()))
     if not variables and not model.built:
         raise ValueError(
@@ -64,7 +64,7 @@ def named(op: str, model: Any) -> Named:
 
     def rebuild(values: Mapping[str, Any]) -> Any:
         """Changes the model itself, as Keras' `load_weights` does."""
-        keras_served.install(op, model, [(variables[name], v) for name, v in values.items()])
+        keras_methods.install(op, model, [(variables[name], v) for name, v in values.items()])
         return model
 
     return Named({name: keras_variables.stored(v) for name, v in variables.items()}, rebuild)

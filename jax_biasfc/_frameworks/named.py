@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks.selection import Use, dotted
+from jax_biasfc._frameworks.weight_paths import WeightPath, dotted
 
 # A library that was never imported has made no models, so ours for it need not be imported either.
 _LIBRARIES = {"flax.nnx": "nnx_named", "equinox": "equinox_named", "keras": "keras_named"}
@@ -83,7 +83,7 @@ def of_tree(op: str, tree: Any, *, is_module: bool = False) -> Named:
     return joined(op, parts, lambda leaves: jax.tree.unflatten(structure, leaves))
 
 
-def suit_our_layers(op: str, uses: Iterable[Use], like: Mapping[str, Any]) -> bool:
+def suit_our_layers(op: str, uses: Iterable[WeightPath], like: Mapping[str, Any]) -> bool:
     """Whether swapping layers is enough for the quantized weights that a model is to hold.
 
     Tracing makes version 2, and then any code of the model's may read those weights. Where `like`

@@ -7,9 +7,9 @@ import jax
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import nnx_layers, nnx_variables, patches, selection
+from jax_biasfc._frameworks import nnx_layers, nnx_variables, patches, weight_paths
 from jax_biasfc._frameworks.classes import Swap, swap_for
-from jax_biasfc._frameworks.selection import Matrix, Use
+from jax_biasfc._frameworks.weight_paths import Matrix, WeightPath
 
 _Model = TypeVar("_Model")
 
@@ -86,16 +86,16 @@ def _matrix(swap: Swap, layer: Any) -> Matrix:
     return Matrix(2, 1, swap.is_embedding)
 
 
-def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> Use:
+def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> WeightPath:
     layer, weights = nodes[-1], nnx_variables.read(variable)
     swap = swap_for(layer, _SWAPS)
     if swap is None or name != swap.weights:
         holder = next(node for node in reversed(nodes) if isinstance(node, nnx.Module))
-        reason = selection.outside_our_layers(holder, name, weights)
+        reason = weight_paths.outside_our_layers(holder, name, weights)
         reason = None if isinstance(variable, _NOT_WEIGHTS) else reason
-        return Use(path, name, id(variable), weights, reason=reason)
+        return WeightPath(path, name, id(variable), weights, reason=reason)
     matrix = _matrix(swap, layer)
-    use = Use(path, name, id(variable), weights, matrix, swap.is_embedding)
+    use = WeightPath(path, name, id(variable), weights, matrix, swap.is_embedding)
     if not isinstance(variable, nnx.Variable):
         return use.pinned(f"it is a {type(variable).__name__}, and no nnx.Variable")
     if hook := nnx_variables.hook(variable, ("get", "set")):
@@ -106,15 +106,15 @@ def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> Use:
         _obstacle(swap, layer)
         or patches.around(swap.theirs, "__call__")
         or patches.other_reader(layer, name)
-        or selection.unfit(weights, matrix)
+        or weight_paths.unfit(weights, matrix)
     )
     return use.pinned(reason) if reason else use
 
 
-def uses(model: Any) -> list[Use]:
+def uses(model: Any) -> list[WeightPath]:
     """Every path to each of the arrays of a model."""
     return [
-        _use(nodes, selection.dotted(path), name, variable)
+        _use(nodes, weight_paths.dotted(path), name, variable)
         for nodes, path, name, variable in arrays(model)
     ]
 
@@ -123,7 +123,7 @@ def kept_in_floats(model: Any) -> dict[str, str | None]:
     """The paths that tracing must leave alone, each with a reason if the user should hear of it."""
     kept: dict[str, str | None] = {}
     for _, path, name, variable in _arrays((model,), ()):
-        where = selection.dotted((*path, name))
+        where = weight_paths.dotted((*path, name))
         if isinstance(variable, (nnx.LoRAParam, *_NOT_WEIGHTS)):
             kept[where] = None
         elif hook := nnx_variables.hook(variable, ("get", "set")):

@@ -9,9 +9,9 @@ import jax
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import nnx_models, nnx_served, nnx_variables
+from jax_biasfc._frameworks import nnx_methods, nnx_models, nnx_variables
 from jax_biasfc._frameworks.named import Named, joined, of_tree, suit_our_layers
-from jax_biasfc._frameworks.selection import Use, dotted
+from jax_biasfc._frameworks.weight_paths import WeightPath, dotted
 
 
 def owns(node: Any) -> bool:
@@ -29,7 +29,7 @@ def _becomes_quantized(variable: Any, value: Any) -> bool:
 
 def _with(variable: nnx.Variable, value: Any) -> nnx.Variable:
     if _becomes_quantized(variable, value):
-        return nnx_served.remembering(nnx_variables.holding(value, variable), variable)
+        return nnx_methods.remembering(nnx_variables.holding(value, variable), variable)
     variable = nnx.clone(variable, graph=True)
     variable.set_raw_value(value)  # The file holds what a user's hooks had made of the value.
     return variable
@@ -53,7 +53,7 @@ def _fill(model: Any, values: list[Any]) -> None:
         )
 
 
-def _uses_with(model: Any, values: list[Any]) -> list[Use]:
+def _uses_with(model: Any, values: list[Any]) -> list[WeightPath]:
     """How the model would use `values`, if its variables kept their classes and hooks."""
     trial = nnx.clone(model, graph=True)
     for (*_, child), value in zip(nnx_models.arrays(trial), values, strict=True):
@@ -99,7 +99,7 @@ def named(op: str, model: Any) -> Named:
             _fill(copy, values)
         else:
             _fill(copy, _floats_for_hooks(op, copy, values))
-            nnx_served.serve(copy)
+            nnx_methods.trace_methods(copy)
         return copy
 
     shared = [names for names in ties.values() if len(names) > 1]

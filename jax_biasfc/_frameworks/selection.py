@@ -2,12 +2,11 @@
 
 import collections
 import dataclasses
-import fnmatch
 import functools
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 from jax_biasfc._base import checks, mesh_types
 from jax_biasfc._formats.quantize import quantize
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import patches
+from jax_biasfc._frameworks.weight_paths import WeightPath
 
 _OPTIONS = (
     *("bits", "group_size", "zero_point", "quantize_activations"),
@@ -27,70 +26,7 @@ _MOST_NAMED = 3  # weights for each reason, in a message
 TRY_TRACING = " With `example`, it finds the weights of every product."
 
 
-class Matrix(NamedTuple):
-    """How a layer reads its weights. Any axes ahead of `rank` are a stack."""
-
-    rank: int
-    w_num_col_dims: int
-    transpose_w: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Use:
-    """One path by which a model holds an array. It has either a `matrix` or a `reason`."""
-
-    path: str  # of the layer
-    name: str  # of the array in the layer
-    key: int  # the same for all uses of tied weights
-    weights: Any
-    matrix: Matrix | None = None
-    is_embedding: bool = False
-    # Why the layer cannot take quantized weights. `None` for what nobody would expect to be
-    # quantized, such as a bias or a cache.
-    reason: str | None = None
-
-    @property
-    def full_path(self) -> str:
-        return dotted(filter(None, (self.path, self.name)))
-
-    def pinned(self, reason: str) -> "Use":
-        """This use, kept in floats."""
-        return dataclasses.replace(self, matrix=None, reason=reason) if self.matrix else self
-
-    def matches(self, pattern: str) -> bool:
-        # Weights outside our layers may be named themselves, as they may have no layer to name.
-        paths = (self.path,) if self.matrix else (self.path, self.full_path)
-        return any(fnmatch.fnmatchcase(p, g) for p in paths for g in (pattern, pattern + ".*"))
-
-
-def dotted(path: Iterable[Any]) -> str:
-    return ".".join(map(str, path))
-
-
-def _is_float(weights: Any) -> bool:
-    return patches.is_plain(weights) and jnp.issubdtype(weights.dtype, jnp.floating)
-
-
-def unfit(weights: Any, matrix: Matrix) -> str | None:
-    """Why `weights` cannot be quantized as `matrix`, if someone has replaced them."""
-    if not patches.is_plain(weights):
-        return f"it is a {type(weights).__name__}"
-    if not _is_float(weights) or weights.ndim < matrix.rank:
-        return f"it is {weights.dtype}{list(weights.shape)}"
-    return None
-
-
-def outside_our_layers(holder: Any, name: str, weights: Any) -> str | None:
-    """The reason to report for an array that no layer of ours reads, if it looks like a matrix."""
-    kind = type(holder).__name__
-    # A bias or a norm's scale has several axes too, once its layer has heads or is stacked.
-    if name in ("bias", "scale") or kind.endswith("Norm") or isinstance(weights, QuantizedWeights):
-        return None
-    is_matrix = _is_float(weights) and sum(size > 1 for size in weights.shape) > 1
-    return f"held by {kind}" if is_matrix else None
-
-
-def listed(left: Sequence[Use]) -> str:
+def listed(left: Sequence[WeightPath]) -> str:
     by_reason = collections.defaultdict(list)
     for use in left:
         by_reason[use.reason].append(repr(use.full_path))
@@ -102,7 +38,7 @@ def listed(left: Sequence[Use]) -> str:
     )
 
 
-def _patterns(op: str, exclude: Any, uses: Sequence[Use]) -> list[str]:
+def _patterns(op: str, exclude: Any, uses: Sequence[WeightPath]) -> list[str]:
     patterns = list(exclude) if isinstance(exclude, Iterable) else [exclude]
     patterns = [exclude] if isinstance(exclude, str) else patterns
     for pattern in patterns:
@@ -117,7 +53,9 @@ def _patterns(op: str, exclude: Any, uses: Sequence[Use]) -> list[str]:
     return patterns
 
 
-def select(op: str, uses: Sequence[Use], exclude: Any) -> tuple[list[Use], list[Use]]:
+def select(
+    op: str, uses: Sequence[WeightPath], exclude: Any
+) -> tuple[list[WeightPath], list[WeightPath]]:
     """One use of each array that is to be quantized, and one of each matrix that cannot be."""
     patterns, tied = _patterns(op, exclude, uses), collections.defaultdict(list)
     for use in uses:
@@ -146,7 +84,7 @@ def _is_of_many_small(stack: Any, rank: int) -> bool:
     return is_small and stack.size >= _LARGE_STACK and mesh_types.mesh_of(stack).size <= 1
 
 
-def _quantized(use: Use, options: dict[str, Any]) -> QuantizedWeights:
+def _quantized(use: WeightPath, options: dict[str, Any]) -> QuantizedWeights:
     assert use.matrix is not None
     rank, split, transposed = use.matrix
     fun: Any = functools.partial(quantize, w_num_col_dims=split, transpose_w=transposed, **options)
@@ -171,7 +109,7 @@ def _quantized(use: Use, options: dict[str, Any]) -> QuantizedWeights:
 
 
 def quantize_all(
-    op: str, uses: Sequence[Use], exclude: Any, embedding_bits: int, options: dict[str, Any]
+    op: str, uses: Sequence[WeightPath], exclude: Any, embedding_bits: int, options: dict[str, Any]
 ) -> dict[int, QuantizedWeights]:
     """Quantizes each array once, by key, if all of its uses agree on that and on its layout."""
     if unknown := [name for name in options if name not in _OPTIONS]:
@@ -190,7 +128,7 @@ def quantize_all(
     return result
 
 
-def warn_of(op: str, left: Sequence[Use], advice: str = "", depth: int = 2) -> None:
+def warn_of(op: str, left: Sequence[WeightPath], advice: str = "", depth: int = 2) -> None:
     """`depth` counts our functions between this one and the user's code."""
     if left:
         warnings.warn(

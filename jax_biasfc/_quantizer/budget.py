@@ -42,8 +42,10 @@ def _noise(rows: Any, importance: Any, form: Format) -> float:
     weights = parts.pad_to(importance, 0, padded).reshape(-1, size).sum(1)
     gain = 1 if form.table is None else _TABLE_GAIN
     # Among few weights, the search finds a luckier scale.
-    luck = 1 - min(1 / math.sqrt(size), 0.5)
-    return gain * luck * float(np.square(largest).sum(0) @ weights) / 4 ** (form.bits - 1) / 12
+    search_gain = 1 - min(1 / math.sqrt(size), 0.5)
+    return (
+        gain * search_gain * float(np.square(largest).sum(0) @ weights) / 4 ** (form.bits - 1) / 12
+    )
 
 
 def expected_errors(choices: Choices, metrics: Iterable[tuple[Matrix, Metric]]) -> dict[Leaf, Any]:

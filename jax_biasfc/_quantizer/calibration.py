@@ -22,7 +22,7 @@ _PASS_BYTES = 600 << 20
 _WIDEST_IN_A_PASS = 6
 # Feedback lowers the error for the inputs that were seen, and raises that of the weights
 # themselves, which is what a lookup or a transposed product reads.
-_DOUBT_WITH_OTHER_USES = 0.2
+_SHRINKAGE_WITH_OTHER_USES = 0.2
 
 
 class Calibration:
@@ -43,10 +43,10 @@ class Calibration:
         # JAX's caches may outlive this object, and must not keep the model alive through it.
         this: Any = weakref.proxy(self)
 
-        def send(found: uses.Uses, x: Any, numbers: Any) -> None:
+        def send(found: uses.LeafUsage, x: Any, numbers: Any) -> None:
             this._receive(this._leaves[found], np.asarray(x), np.asarray(numbers))
 
-        def observer(found: uses.Uses, x: Array, numbers: Array) -> None:
+        def observer(found: uses.LeafUsage, x: Array, numbers: Array) -> None:
             if found in shown:
                 jax.debug.callback(functools.partial(send, found), x, numbers, ordered=is_ordered)
 
@@ -150,7 +150,7 @@ class Calibration:
             leaf = matrix[0]
             has_others = leaf.uses.is_looked_up or leaf.uses.is_summed_both_ways
             if matrix in moments:
-                yield matrix, moments.pop(matrix).metric(_DOUBT_WITH_OTHER_USES * has_others)
+                yield matrix, moments.pop(matrix).metric(_SHRINKAGE_WITH_OTHER_USES * has_others)
             else:
                 yield matrix, Metric.uniform(leaf.k)
 

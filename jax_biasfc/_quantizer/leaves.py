@@ -12,10 +12,10 @@ from jax_biasfc._formats import host_packing, parts
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.parts import PANEL, SCALING, Parts
 from jax_biasfc._formats.quantize import rounded_format
-from jax_biasfc._quantizer.uses import Uses
+from jax_biasfc._quantizer.uses import LeafUsage
 
 
-def layout_for(uses: Uses, dtype: Any, options: Mapping[str, Any]) -> Layout:
+def layout_for(uses: LeafUsage, dtype: Any, options: Mapping[str, Any]) -> Layout:
     """The layout of each of a leaf's matrices. The axes ahead of its shape become a stack.
 
     Other stack axes become part of N. They go ahead of the rest of it, so that each of their
@@ -37,7 +37,7 @@ class Leaf:
     """Its matrices are numbered through the stack axes, as `uses.observed` numbers them."""
 
     array: Any
-    uses: Uses
+    uses: LeafUsage
 
     @property
     def path(self) -> str:

@@ -14,10 +14,10 @@ from jax_biasfc._formats.packings.packing import BLOCK
 _LARGEST_ROW = 25.0
 # Correlations measured on few rows are mostly chance. They are trusted as if this many more rows
 # for each input had shown none, and never completely.
-_DOUBT_PER_INPUT = 0.25
-_LEAST_DOUBT = 0.01
+_PRIOR_ROWS_PER_INPUT = 0.25
+_LEAST_SHRINKAGE = 0.01
 # Likewise each input's size is drawn towards the mean size, as if by this many more rows,
-_DOUBT_OF_SIZES = 16
+_PRIOR_ROWS_OF_SIZES = 16
 # and has this part of the median added, so that no input that was quiet is thought to be free.
 _QUIETEST = 0.15
 _MOST_MARKS = 1 << 16
@@ -76,7 +76,7 @@ class Moments:
             marks = (np.ascontiguousarray(x @ self._directions).view(np.uint32) >> 13).ravel()
             self._marks = np.union1d(self._marks, marks.view(np.uint64))
 
-    def metric(self, least_doubt: float = 0.0) -> Metric:
+    def metric(self, least_shrinkage: float = 0.0) -> Metric:
         """An estimate of H for inputs that were not seen. It uses up the sums."""
         from scipy.linalg import lapack
 
@@ -91,7 +91,7 @@ class Moments:
         seen = h.diagonal().copy()
         is_live = seen > 1e-12
         median = np.median(seen[is_live])
-        sizes = np.where(is_live, seen, median) + _QUIETEST * median + _DOUBT_OF_SIZES / rows
+        sizes = np.where(is_live, seen, median) + _QUIETEST * median + _PRIOR_ROWS_OF_SIZES / rows
         sizes = sizes.astype(np.float32)
 
         # Each block of x is rounded in steps of about 1/127 of its largest input.
@@ -101,19 +101,21 @@ class Moments:
         inverse = np.where(is_live, 1 / np.maximum(seen, 1e-12), 0).astype(np.float32)
         live = int(is_live.sum())
         # Independent inputs would show this sum of squared correlations by chance alone. Its share
-        # of the sum that was found is the doubt that Ledoit and Wolf derive.
+        # of the sum that was found is the shrinkage that Ledoit and Wolf derive.
         chance = live * (live - 1) / 2 / rows
         found = float(np.einsum("ij,ij,j->i", h, h, inverse) @ inverse) - live
-        prior = _DOUBT_PER_INPUT * k
-        doubt = max(_LEAST_DOUBT + prior / (prior + rows), least_doubt, chance / max(found, 1e-9))
-        if doubt > 0.9 or not chance:
+        prior = _PRIOR_ROWS_PER_INPUT * k
+        shrinkage = max(
+            _LEAST_SHRINKAGE + prior / (prior + rows), least_shrinkage, chance / max(found, 1e-9)
+        )
+        if shrinkage > 0.9 or not chance:
             return Metric(sizes, x_noise=x_noise)
 
         # Cholesky's factor explains each input by those before it, so the smallest go first here.
         rising = np.argsort(sizes, kind="stable")
         h += h.T
         h = h.T[np.ix_(rising, rising)].T
-        h *= np.float32(1 - doubt)
+        h *= np.float32(1 - shrinkage)
         np.fill_diagonal(h, sizes[rising])
         factor, failed = lapack.spotrf(h, lower=True, overwrite_a=True)
         if failed:

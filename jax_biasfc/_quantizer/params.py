@@ -18,7 +18,7 @@ from jax_biasfc._quantizer.calibration import Calibration, Matrix
 from jax_biasfc._quantizer.leaves import Leaf, Writer, layout_for
 from jax_biasfc._quantizer.moments import Metric
 from jax_biasfc._quantizer.request import Request
-from jax_biasfc._quantizer.uses import Uses, find_uses, is_weights, leaves_by_path
+from jax_biasfc._quantizer.uses import LeafUsage, find_uses, is_weights, leaves_by_path
 
 # A few huge inputs, as GPT-2's output layer has, drown the others in their blocks of rounded x.
 # This is about three times the squared error of 4-bit weights, which no bits could make up for.
@@ -108,7 +108,7 @@ def excluded_paths(op: str, exclude: Any, paths: Sequence[str]) -> set[str]:
 
 def quantize_leaves(
     request: Request,
-    pairs: Sequence[tuple[Any, Uses]],
+    pairs: Sequence[tuple[Any, LeafUsage]],
     fun: Any = None,
     params: Any = None,
     args: Sequence[Any] = (),

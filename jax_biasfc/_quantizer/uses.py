@@ -23,7 +23,7 @@ _FEWEST_TABLE_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Uses:
+class LeafUsage:
     """How a function uses one leaf. Axes are the leaf's own, in rising order."""
 
     paths: tuple[str, ...]  # dotted; there are several if one array is at several places
@@ -102,10 +102,10 @@ class _Recorder:
                 return summed
         return None
 
-    def uses(self, paths: Sequence[str]) -> Uses:
+    def uses(self, paths: Sequence[str]) -> LeafUsage:
         is_used = bool(self.products or self.indexed)
         summed = self._along() if is_used and not self.is_whole else None
-        return Uses(
+        return LeafUsage(
             paths=tuple(paths),
             shape=self.shape,
             summed=summed or (),
@@ -148,7 +148,7 @@ def watching(
     return run, arrays
 
 
-def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[Uses]:
+def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[LeafUsage]:
     """How `fun(params, *args)` uses each float leaf of rank 2 or more. Nothing is run."""
     paths: dict[int, list[str]] = {}
     recorders: dict[int, _Recorder] = {}
@@ -162,12 +162,12 @@ def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[Uses]
 
 # Is given a leaf's uses, `x` as `[groups, rows, K]`, and for each group an int32 that says which
 # matrix it is multiplied with, counting through the leaf's `stack` axes. Without a stack that is 0.
-Observer = Callable[[Uses, Array, Array], None]
+Observer = Callable[[LeafUsage, Array, Array], None]
 
 
 @dataclasses.dataclass(eq=False)
 class _Reporter:
-    uses: Uses
+    uses: LeafUsage
     observer: Observer
 
     def product(self, view: View, roles: str, x: Array) -> None:
@@ -202,7 +202,7 @@ def observed(
     op: str,
     fun: Any,
     params: Any,
-    uses: Sequence[Uses],
+    uses: Sequence[LeafUsage],
     observer: Observer,
     has_results: bool = True,
 ) -> Callable[..., Any]:

@@ -35,7 +35,7 @@ class _HandsOutModules(Exception):
     """A traced method would return copies of modules, with floats for their packed weights."""
 
 
-def is_served(node: Any) -> bool:
+def has_traced_methods(node: Any) -> bool:
     return _ORIGINAL in vars(type(node))
 
 
@@ -67,7 +67,7 @@ def _method(library: Library, user: type, name: str) -> Callable[..., Any]:
     def traced(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         with library.as_written(module):
             result = original(module, *args, **kwargs)
-        if any(map(is_served, jax.tree.leaves(result, is_leaf=is_served))):
+        if any(map(has_traced_methods, jax.tree.leaves(result, is_leaf=has_traced_methods))):
             raise _HandsOutModules
         return result
 
@@ -90,7 +90,7 @@ def _method(library: Library, user: type, name: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def served_class(library: Library, user: type) -> type:
+def traced_class(library: Library, user: type) -> type:
     """The class for a module of the class `user` that holds packed weights, at any depth."""
     names = [] if _ORIGINAL in vars(user) else _method_names(user)
     if not names:
@@ -111,4 +111,4 @@ def served_class(library: Library, user: type) -> type:
 
 def _blank(library: Library, recipe: Any) -> Any:
     """What pickled modules are rebuilt from, so it keeps its name."""
-    return object.__new__(served_class(library, recipe if isinstance(recipe, type) else recipe()))
+    return object.__new__(traced_class(library, recipe if isinstance(recipe, type) else recipe()))

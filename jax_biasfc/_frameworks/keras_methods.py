@@ -16,7 +16,7 @@ from keras.src.backend.common import masking, stateless_scope, symbolic_scope
 
 from jax_biasfc._calling import arguments, function
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import keras_variables, served
+from jax_biasfc._frameworks import keras_variables, traced_methods
 from jax_biasfc._rewrite.walker import Walker
 
 # Those after the first are keras-hub's, which reach the layers without calling the model.
@@ -112,7 +112,7 @@ def _rewritten(model: Any, variables: list[Any], values: list[Any], fun: Callabl
     return outputs
 
 
-def _serving(model: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+def _traced(model: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         fun = functools.partial(original, *args, **kwargs)
@@ -133,11 +133,11 @@ def _serving(model: Any, original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return _rewritten(model, variables, values, fun)
         except Exception as error:
-            if not served.needs_python(error):
+            if not traced_methods.needs_python(error):
                 raise
             return fun()  # Packed variables then dequantize themselves as they are read.
 
-    vars(method)["serves"] = True
+    vars(method)["is_traced"] = True
     return method
 
 
@@ -147,12 +147,12 @@ def _forget_programs(model: Any) -> None:
             setattr(model, name, None)
 
 
-def serve(model: Any) -> None:
+def trace_methods(model: Any) -> None:
     """The methods are replaced on the instance, so its class, its config and `compile` stay."""
     for name in _METHODS:
         original = getattr(model, name, None)
-        if callable(original) and not getattr(original, "serves", False):
-            vars(model)[name] = _serving(model, original)
+        if callable(original) and not getattr(original, "is_traced", False):
+            vars(model)[name] = _traced(model, original)
     _forget_programs(model)
 
 
@@ -164,4 +164,4 @@ def install(op: str, model: Any, values: list[tuple[Any, Any]]) -> None:
     keras_variables.assign(model, values)
     for layer in model._flatten_layers() if is_quantized else ():
         if layer is model or isinstance(layer, keras.Model):
-            serve(layer)
+            trace_methods(layer)

@@ -1,4 +1,4 @@
-"""The Equinox side of `served.py`."""
+"""The Equinox side of `traced_methods.py`."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 
 from jax_biasfc._frameworks.equinox_layers import copy_as
-from jax_biasfc._frameworks.served import served_class
+from jax_biasfc._frameworks.traced_methods import traced_class
 from jax_biasfc._quantizer.uses import is_weights
 
 _Model = TypeVar("_Model")
@@ -33,13 +33,13 @@ class _Equinox:
         return contextlib.nullcontext()
 
 
-def served(node: _Model) -> _Model:
-    """A copy of `node`, in which each module that holds packed weights has a served class."""
+def trace_methods(node: _Model) -> _Model:
+    """A copy of `node`, in which each module that holds packed weights has traced methods."""
     library = _Equinox()
     if is_weights(node) or not library.holds_packed(node):
         return node
-    copy: Any = jax.tree.map(served, node, is_leaf=lambda child: child is not node)
+    copy: Any = jax.tree.map(trace_methods, node, is_leaf=lambda child: child is not node)
     # Calling a `Shared` computes nothing: it returns the modules with their ties filled in.
     kind: Any = type(copy)
-    is_served = issubclass(kind, eqx.Module) and not issubclass(kind, eqx.nn.Shared)
-    return copy_as(copy, served_class(library, kind)) if is_served else copy
+    has_methods = issubclass(kind, eqx.Module) and not issubclass(kind, eqx.nn.Shared)
+    return copy_as(copy, traced_class(library, kind)) if has_methods else copy

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_biasfc._frameworks import named, selection
-from jax_biasfc._frameworks.selection import Use
+from jax_biasfc._frameworks.weight_paths import WeightPath
 from jax_biasfc._quantizer.batches import checked_batches
 from jax_biasfc._quantizer.params import excluded_paths, quantize_leaves, quantized_params
 from jax_biasfc._quantizer.request import Request
-from jax_biasfc._quantizer.uses import Uses, find_uses, is_weights
+from jax_biasfc._quantizer.uses import LeafUsage, find_uses, is_weights
 
 
 class Call(NamedTuple):
@@ -72,7 +72,7 @@ def quantize_named(
 
 def left_over(
     op: str, small: dict[str, Any], call: Call, matrices: Mapping[str, str | None]
-) -> list[Use]:
+) -> list[WeightPath]:
     """Those of `matrices` that are still floats, each with its reason if it came with none."""
     names = [name for name in matrices if name in small and not is_weights(small[name])]
     found = find_uses(op, call.fun, small, call.args) if names else []
@@ -85,7 +85,7 @@ def left_over(
         return "its floats are kept" if name in used else "the traced call does not use it"
 
     left = {
-        id(small[name]): Use("", name, 0, small[name], reason=matrices[name] or reason(name))
+        id(small[name]): WeightPath("", name, 0, small[name], reason=matrices[name] or reason(name))
         for name in reversed(names)
     }
     uses = list(reversed(left.values()))
@@ -94,13 +94,13 @@ def left_over(
     return uses
 
 
-def _as_its_layer_reads(use: Use) -> Uses:
+def _as_its_layer_reads(use: WeightPath) -> LeafUsage:
     """What tracing would have learned."""
     assert use.matrix is not None
     (rank, split, transposed), shape = use.matrix, tuple(use.weights.shape)
     stack = len(shape) - rank
     summed = range(stack + split, len(shape)) if transposed else range(stack, stack + split)
-    return Uses(
+    return LeafUsage(
         paths=(use.full_path,),
         shape=shape,
         summed=tuple(summed),
@@ -115,7 +115,7 @@ def quantize_module(
     op: str,
     model: Any,
     call: Call | None,
-    uses: Sequence[Use],
+    uses: Sequence[WeightPath],
     exclude: Any,
     options: Mapping[str, Any],
     kept: Mapping[str, str | None],

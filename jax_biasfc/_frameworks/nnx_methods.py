@@ -1,4 +1,4 @@
-"""The NNX side of `served.py`."""
+"""The NNX side of `traced_methods.py`."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import classes, nnx_models, nnx_variables, served
+from jax_biasfc._frameworks import classes, nnx_models, nnx_variables, traced_methods
 from jax_biasfc._frameworks.nnx_variables import Quantized
 
 _WAS = "quantized_from"  # in a variable's metadata, unless it was a `Param`
@@ -57,9 +57,9 @@ class _NNX:
                 object.__setattr__(variable, "__class__", Quantized)
 
 
-def serve(model: Any) -> None:
+def trace_methods(model: Any) -> None:
     """Changes the class of each module that holds packed weights."""
     holders = {id(node): node for nodes in _packed(model) for node in nodes}
     for node in holders.values():
         if isinstance(node, nnx.Module):
-            object.__setattr__(node, "__class__", served.served_class(_NNX(), type(node)))
+            object.__setattr__(node, "__class__", traced_methods.traced_class(_NNX(), type(node)))
