@@ -26,6 +26,7 @@ WARM_UP_SECONDS = 0.04
 
 # A call runs some layers to completion and returns the result of each.
 Call = Callable[[], Sequence[Any]]
+Usage = tuple[float, float]  # Seconds on the clock, and of all processors together.
 Side = TypeVar("Side")
 
 
@@ -160,6 +161,19 @@ def steady(call: Call) -> float:
     seconds = _repeat(call)
     settle()
     return seconds
+
+
+def usage(call: Callable[[], Any], seconds: float, warm: bool) -> Usage:
+    """What one call takes, over `seconds` of calls. The cores are left idle."""
+    if warm:
+        warm_up(call)
+    samples: list[float] = []
+    start, end = process_time(), perf_counter() + seconds
+    while not samples or perf_counter() < end:
+        samples.append(clock(call))
+    busy_cores = (process_time() - start) / sum(samples)
+    settle()
+    return median(samples), median(samples) * busy_cores
 
 
 @lru_cache(maxsize=2)  # A library enters a cell in two formats at the most.
