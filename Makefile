@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV_PYTHON := .venv/bin/python
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cpp -type f -not -path 'cpp/tests/*')
 
-.PHONY: demo test test-slow bench any-model gpu-check clean
+.PHONY: demo test test-slow bench bench-programs any-model gpu-check clean
 
 demo: .venv/installed-demo
 	$(VENV_PYTHON) examples/demo.py
@@ -16,17 +16,24 @@ test-slow: .venv/installed-test
 	$(VENV_PYTHON) -m pytest -n auto -m slow $(ARGS)
 
 bench: .venv/installed-bench
-	$(VENV_PYTHON) -m benchmarks --write
+	$(VENV_PYTHON) -m benchmarks ops --write
+
+# Times whole programs. Their libraries need an environment apart.
+bench-programs: ARGS ?= --runs 3 --write
+bench-programs: .venv-programs/installed
+	.venv-programs/bin/python -m benchmarks programs $(ARGS)
 
 # Quantizes models that others wrote. Their libraries take several GB, in an environment apart.
 any-model: .venv-models/installed
 	.venv-models/bin/python -m benchmarks.any_model $(ARGS)
 
-.venv-models/installed: benchmarks/any_model/requirements.txt $(BUILD_INPUTS)
-	$(PYTHON) -m venv .venv-models
-	.venv-models/bin/python -m pip install --quiet --upgrade pip
-	.venv-models/bin/python -m pip install --quiet --requirement $< --editable . \
-		-C build-dir=build/models
+.venv-models/installed: benchmarks/any_model/requirements.txt
+.venv-programs/installed: benchmarks/programs/requirements.txt
+.venv-models/installed .venv-programs/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --upgrade pip
+	$(@D)/bin/python -m pip install --quiet --requirement $(filter %/requirements.txt,$^) \
+		--editable . -C build-dir=build/$(@D:.venv-%=%)
 	touch $@
 
 # Needs no network and no .venv: $(PYTHON) must have JAX for CUDA, nanobind and the test extra.
@@ -34,7 +41,7 @@ gpu-check:
 	PYTHON=$(PYTHON) .ci/gpu $(ARGS)
 
 clean:
-	rm -rf .venv .venv-models build dist wheelhouse
+	rm -rf .venv .venv-models .venv-programs build dist wheelhouse
 
 .venv/created:
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,7 @@ import numpy as np
 
 from .timing import ROTATION_BYTES, clock, settle, warm_up
 
+PEAK_RESET = Path("/proc/self/clear_refs")  # Writing "5" to it resets the peak, "VmHWM".
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -42,6 +43,11 @@ def describe() -> dict[str, str]:
         "Versions": ", ".join([f"Python {platform.python_version()}", *packages]),
         "Date": str(date.today()),
     }
+
+
+def resident(field: str) -> int:
+    """The bytes of one kind of this process's memory, as Linux names it."""
+    return 1024 * int(system_field("/proc/self/status", rf"{field}:\s*(\d+)") or 0)
 
 
 @cache

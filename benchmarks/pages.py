@@ -17,6 +17,7 @@ from typing import Any
 from . import machine
 
 ROOT = Path(__file__).parents[1]
+FOLDER = Path("docs/benchmarks")
 WRITE_HELP = "put the figures in the docs"
 RESUME_HELP = "with --write: keep what the last such run saved in build/, and time only the rest"
 
@@ -35,28 +36,33 @@ def _place(name: str) -> re.Pattern[str]:
 
 def holding(name: str) -> list[Path]:
     """The pages with a place called `name`. Call it before a long run, to fail early."""
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    pages = [ROOT / "README.md", *sorted((ROOT / FOLDER).glob("*.md"))]
     found = [page for page in pages if _place(name).search(page.read_text("utf-8"))]
     if not found:
         raise ValueError(f"No page under {ROOT} has a place for the figures {name!r}")
     return found
 
 
+def _fill(page: Path, name: str, body: str) -> None:
+    if page.parent == ROOT / FOLDER:
+        body = body.replace(f"]({FOLDER.as_posix()}/", "](")
+    filled = _place(name).sub(lambda m: m[1] + body + m[2], page.read_text("utf-8"))
+    page.write_text(filled, "utf-8")
+
+
 def publish(name: str, text: str, command: str, facts: Mapping[str, str] | None = None) -> None:
     """Puts `text` in each place called `name`, above a line that says how it was measured.
 
     `command` is what follows `python -m`. `facts` are those of `machine.describe` at the time of
-    the run, by default now.
+    the run, by default now. Links in `text` start at the repository's root.
     """
     facts = facts or machine.describe()
     source = (
         f"{facts['CPU']}, `{facts['Instruction set']}` kernels, jax {facts['JAX']}, "
         f"{facts['Date']}: `python -m {command}`"
     )
-    body = f"\n{text.strip()}\n\n<sub>{source}</sub>\n\n"
     for page in holding(name):
-        filled = _place(name).sub(lambda m: m[1] + body + m[2], page.read_text("utf-8"))
-        page.write_text(filled, "utf-8")
+        _fill(page, name, f"\n{text.strip()}\n\n<sub>{source}</sub>\n\n")
 
 
 def arguments(parser: argparse.ArgumentParser, name: str) -> argparse.Namespace:
@@ -72,9 +78,9 @@ def show(arguments: argparse.Namespace, text: str) -> None:
     """Prints that table, and publishes it if asked, with the options that were given."""
     print(text)
     if arguments.write:
+        words = sys.orig_argv[sys.orig_argv.index("-m") + 1 :]
         # A file's folder means nothing to a reader.
-        words = [f"benchmarks.{Path(sys.argv[0]).stem}", *(Path(w).name for w in sys.argv[1:])]
-        publish(arguments.place, text, " ".join(words))
+        publish(arguments.place, text, " ".join(Path(word).name for word in words))
 
 
 class Record(dict[str, Any]):

@@ -9,17 +9,16 @@ import os
 import traceback
 from dataclasses import asdict
 from fnmatch import fnmatchcase
-from statistics import median
 
 import jax
 
 from .. import machine, pages
 from . import report
 from .catalog import PROGRAMS
-from .measure import OURS, Result, measure
+from .measure import Result, measure
 
 PLACE = "programs"
-DATA = pages.ROOT / "docs" / "benchmarks" / "programs.json"
+DATA = pages.ROOT / pages.FOLDER / "programs.json"
 
 
 def _selected(glob: str) -> list[str]:
@@ -44,18 +43,6 @@ def _arguments() -> argparse.Namespace:
     if arguments.write and (arguments.only or arguments.no_torch or arguments.check):
         parser.error("--write publishes the whole suite, so it takes only --runs")
     return arguments
-
-
-def middle(runs: list[Result]) -> Result:
-    """Our median figures, and the others' at their median ratio to ours within a run."""
-
-    def figure(by_run: list[dict[str, float]]) -> dict[str, float]:
-        ours = median(run[OURS] for run in by_run)
-        if not ours:
-            return {side: median(run[side] for run in by_run) for side in by_run[0]}
-        return {side: ours * median(r[side] / r[OURS] for r in by_run) for side in by_run[0]}
-
-    return Result(**{name: figure([vars(run)[name] for run in runs]) for name in vars(runs[0])})
 
 
 def main() -> None:
@@ -85,7 +72,7 @@ def main() -> None:
         print(f"{name:32}", *(f"{figure:>8}" for figure in figures), flush=True)
 
     timed = [] if arguments.check else [name for name in runs if name not in failed]
-    results = {name: middle(runs[name]) for name in timed}
+    results = {name: report.middle(runs[name]) for name in timed}
     arguments.write &= not failed
     pages.show(arguments, "\n" + report.text(results, skipped))
     if arguments.write:

@@ -39,7 +39,7 @@ class Program:
 
     def __init__(self, kind: str, builder: str, *sizes: Any, **options: Any) -> None:
         self.kind, self.dtype = kind, options.get("dtype", "float32")
-        self.module, _, self._function = builder.partition(".")
+        self.module, _, self.function = builder.partition(".")
         self._sizes, self._options = sizes, options
 
     def missing(self) -> str | None:
@@ -55,7 +55,7 @@ class Program:
         """Also turns JAX's 64-bit types on or off, as this program needs."""
         jax.config.update("jax_enable_x64", self.dtype == F64)
         module = importlib.import_module(f".{self.module}", __package__)
-        return getattr(module, self._function)(*self._sizes, **self._options)
+        return getattr(module, self.function)(*self._sizes, **self._options)
 
 
 PROGRAMS = {

@@ -1,7 +1,7 @@
 """The tables: a row for each program, and how far each target is met."""
 
 from collections.abc import Callable, Iterator
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from .. import pages
 from .catalog import KINDS, PROGRAMS
@@ -12,6 +12,18 @@ MEANS, WORST = {JIT: 1.5, TORCH: 1.3}, {JIT: 0.95, TORCH: 0.9}
 FIRST_CALL = 1.25
 TEMPORARIES, SPARE_BYTES = 1.1, 8e6
 Results = dict[str, Result]
+
+
+def middle(runs: list[Result]) -> Result:
+    """Our median figures, and the others' at their median ratio to ours within a run."""
+
+    def figure(by_run: list[dict[str, float]]) -> dict[str, float]:
+        ours = median(run[OURS] for run in by_run)
+        if not ours:
+            return {side: median(run[side] for run in by_run) for side in by_run[0]}
+        return {side: ours * median(r[side] / r[OURS] for r in by_run) for side in by_run[0]}
+
+    return Result(**{name: figure([vars(run)[name] for run in runs]) for name in vars(runs[0])})
 
 
 def _speed(result: Result, peer: str) -> float:

@@ -10,7 +10,7 @@ from paths import ROOT
 
 # Last, so that the clone's sources do not hide an installed package.
 sys.path.append(str(ROOT))
-llama_cpp = importlib.import_module("benchmarks.llama_cpp")
+llama_cpp = importlib.import_module("benchmarks.models.llama_cpp")
 
 pytestmark = pytest.mark.cpu
 MODEL = FIXTURES / "plain.gguf"

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.cpu, pytest.mark.skipif(sys.platform != "linux", reaso
 SCRIPT = """
 import sys
 sys.path.append(sys.argv[1])
-from benchmarks import loading
+from benchmarks.models import loading
 stored, _, peak, result = loading.measure(sys.argv[2], 0)
 print(peak / max(stored, result))
 """

@@ -1,4 +1,4 @@
-"""What XLA allocates around a kernel. The kernels' own scratch is in benchmarks/memory.py."""
+"""What XLA allocates around a kernel. The kernels' own scratch is in benchmarks/ops/memory.py."""
 
 import functools
 import re

@@ -1,0 +1,1 @@
+"""Whole language models and encoders, beside plain JAX, llama.cpp and ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Single ops, beside jax.numpy, NumPy, PyTorch and ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""What quantizing loses, and what calibration costs."""
