@@ -5,10 +5,10 @@ Run it from the repository root on an idle machine. It takes a few minutes.
 
 import argparse
 import json
-import os
 import traceback
 from dataclasses import asdict
 from fnmatch import fnmatchcase
+from typing import Any
 
 import jax
 
@@ -45,9 +45,14 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
+def _store(results: report.Results, facts: dict[str, Any]) -> None:
+    text = json.dumps(facts | {"programs": {name: asdict(r) for name, r in results.items()}})
+    rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.4g}"))
+    DATA.write_text(json.dumps(rounded, indent=1) + "\n")
+
+
 def main() -> None:
     arguments = _arguments()
-    os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", arguments.check)
     names = [n for n in PROGRAMS if not arguments.only or any(n in ns for ns in arguments.only)]
@@ -56,6 +61,7 @@ def main() -> None:
     if not arguments.check:
         # Keeps what a process does only once out of the first program's first call.
         measure(PROGRAMS["two-layers-256x1"], with_torch=False, timed=False)
+        print("Our ms; speed over jit, PyTorch; processor time and first call over jit; MB, jit's")
 
     failed = []
     for name in list(runs) * arguments.runs:
@@ -76,10 +82,7 @@ def main() -> None:
     arguments.write &= not failed
     pages.show(arguments, "\n" + report.text(results, skipped))
     if arguments.write:
-        figures_by_name = {name: asdict(result) for name, result in results.items()}
-        record = {"machine": machine.describe(), "runs": arguments.runs, "skipped": skipped}
-        lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in (record | figures_by_name).items()]
-        DATA.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        _store(results, {"machine": machine.describe(), "runs": arguments.runs, "skipped": skipped})
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")
 

@@ -1,11 +1,14 @@
 """Every program, by name. A name has the width and then the rows, such as `lstm-256x1`."""
 
 import importlib
+import os
 from typing import Any
 
 import jax
 
 from .work import Work
+
+os.environ["KERAS_BACKEND"] = "jax"
 
 # The speed over jax.jit's that each kind aims for, beyond what is asked of every program.
 KINDS = {

@@ -21,7 +21,7 @@ import jax_biasfc as bfc
 from examples import llama
 
 from .. import pages
-from .language_models import prose
+from ..models.language_models import prose
 
 WINDOW = 512  # llama.cpp scores the second half of each window, but for its last token
 
