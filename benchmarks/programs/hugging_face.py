@@ -1,10 +1,18 @@
 """The Flax models of `transformers` 4, with their own `generate` and random weights."""
 
+from types import SimpleNamespace
 from typing import Any
 
+import jax.numpy as jnp
 import transformers
+from transformers.models.t5 import modeling_flax_t5
 
 from .work import Random, Twin, Work
+
+# T5 still gives `clip` a keyword that JAX has dropped. Only its own module sees this `clip`.
+modeling_flax_t5.jnp = SimpleNamespace(
+    **vars(jnp) | {"clip": lambda x, a_max: jnp.clip(x, max=a_max)}
+)
 
 
 def _generating(architecture: str, config: Any, source: Any, tokens: int) -> Work:
