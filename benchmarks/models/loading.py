@@ -64,7 +64,9 @@ def _write_folder(path: Path, kind: str, size: float) -> None:
     path.mkdir()
     tensors = {f"{i}.{part}": array for i in range(count) for part, array in layer.items()}
     save_file(tensors, path / "model.safetensors")
-    options = {"quant_method": method, "config_groups": {"all": {"weights": {"num_bits": 4}}}}
+    options: dict[str, object] = {"quant_method": method}
+    if method == "compressed-tensors":
+        options["config_groups"] = {"all": {"weights": {"num_bits": 4}}}
     (path / "config.json").write_text(json.dumps({"quantization_config": options}))
 
 

@@ -1,13 +1,13 @@
 """Layers that AWQ quantized. Codes and zero points have 4 bits, and are packed along N."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jax_biasfc._files import gptq
 from jax_biasfc._files.integer_layers import FLOATS, WORDS, Columns, Layer, Matrix
-from jax_biasfc._files.source import BadFile, Host
+from jax_biasfc._files.options import Options
+from jax_biasfc._files.source import Host
 
 PARTS = ("qweight", "qzeros", "scales")
 _OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word's nibbles belong to, from the lowest up
@@ -15,11 +15,13 @@ _OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word's nibbles belong to, from the
 holds_codes = gptq.holds_codes
 
 
-def check(path: Path, config: dict[str, Any]) -> None:
-    version = str(config.get("version") or config.get("format") or "gemm").lower()
-    bits = config.get("bits", config.get("w_bit", 4))
+def check(options: Options) -> None:
+    version, bits = options.values.get("format") or "gemm", options.values.get("bits", 4)
     if (version, bits) != ("gemm", 4):
-        raise BadFile(path, f"its AWQ version is {version!r} with {bits!r} bits, not 'gemm' with 4")
+        raise options.error(f"its AWQ version is {version!r} with {bits!r} bits, not 'gemm' with 4")
+    if options.values.get("backend") == "llm-awq":
+        raise options.error("its backend is 'llm-awq', which has a layout of its own")
+    options.check_gptq_family()
 
 
 def _unpack(words: Host) -> Host:
@@ -45,7 +47,7 @@ def matrix(layer: Layer, config: dict[str, Any]) -> Matrix:
         k=k,
         bits=4,
         groups=scale.shape[0],
-        stated_group_sizes=[config.get("group_size"), config.get("q_group_size")],
+        stated_group_sizes=[options.get("group_size") for options in config["layers"]],
         codes=codes,
         band=band,
         scale=scale,

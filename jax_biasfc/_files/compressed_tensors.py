@@ -3,27 +3,30 @@
 Codes are int8 in `weight`, or packed along K in `weight_packed`, with zero points packed along N.
 """
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jax_biasfc._base.dtypes import INT8
 from jax_biasfc._files.integer_layers import FLOATS, INDICES, WORDS, Columns, Layer, Matrix, unpack
+from jax_biasfc._files.options import Options
 from jax_biasfc._files.source import BadFile, Host, Tensor
 
 PARTS = ("weight", *(f"weight_{p}" for p in ("packed", "scale", "shape", "zero_point", "g_idx")))
 _FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense", None)
+_OF_A_MODEL = ("quant_method", "format", "config_groups", "sparsity_config", "group_size")
+_OF_WEIGHTS = ("type", "num_bits", "symmetric", "strategy", "group_size", "actorder")
 
 
 def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [group["weights"] for group in config["config_groups"].values()]
 
 
-def check(path: Path, config: dict[str, Any]) -> None:
+def check(options: Options) -> None:
     def refuse(what: str) -> BadFile:
-        return BadFile(path, f"{what}. Of compressed-tensors, only weight-only integers are read")
+        return options.error(f"{what}. Of compressed-tensors, only weight-only integers are read")
 
+    config = options.values
     groups, sparsity = config.get("config_groups"), config.get("sparsity_config") or {}
     if not isinstance(sparsity, dict) or sparsity.get("format", "dense") != "dense":
         raise refuse("its weights are stored sparse")
@@ -44,6 +47,9 @@ def check(path: Path, config: dict[str, Any]) -> None:
             raise refuse(f"{name!r} has the strategy {weights['strategy']!r}")
         if group.get("input_activations") or group.get("output_activations"):
             raise refuse(f"{name!r} quantizes activations")
+        options.check_keys(group, ("weights", "format"))
+        options.check_keys(weights, _OF_WEIGHTS)
+    options.check_keys(config, _OF_A_MODEL)
 
 
 def holds_codes(tensor: Tensor) -> bool:
@@ -94,9 +100,13 @@ def matrix(layer: Layer, config: dict[str, Any]) -> Matrix:
 
         return columns
 
-    may_be_symmetric = any(s.get("symmetric", True) for s in schemes if s["num_bits"] == bits)
-    has_zero_points = layer.has("weight_zero_point") or not may_be_symmetric
-    is_ordered = layer.has("weight_g_idx")
+    possible = [scheme for scheme in schemes if scheme["num_bits"] == bits]
+    has_zero_points = layer.has("weight_zero_point") or not any(
+        scheme.get("symmetric", True) for scheme in possible
+    )
+    is_ordered = layer.has("weight_g_idx") or all(
+        scheme.get("actorder") in (True, "group", "dynamic") for scheme in possible
+    )
     return Matrix(
         n=n,
         k=k,

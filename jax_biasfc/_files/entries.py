@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import Any
@@ -50,6 +49,9 @@ class Entry:
     nbytes: int  # in the file
     read: Callable[[Workers], list[Host]]  # the leaves; names that are tied share this function
     finish: Callable[[Any], Any] = lambda value: value  # runs once the leaves are on their devices
+    is_outputs_first: bool = False  # The file is known to hold matrices as `[N, K]`.
+    had_swapped_layer: bool = False  # `save` took it from a model with our layers, not a traced one
+    lists_its_ties: bool = False  # Other tools store tied weights under just one of their names.
 
 
 def read_whole(tensor: Tensor, workers: Workers) -> Host:
@@ -62,9 +64,14 @@ def read_whole(tensor: Tensor, workers: Workers) -> Host:
     return array
 
 
-def plain(tensor: Tensor) -> Entry:
-    abstract = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
-    return Entry(abstract, tensor.nbytes, lambda workers: [read_whole(tensor, workers)])
+def plain(tensor: Tensor, is_outputs_first: bool) -> Entry:
+    abstract = jax.ShapeDtypeStruct(tensor.checked().shape, tensor.dtype)
+    return Entry(
+        abstract,
+        tensor.nbytes,
+        lambda workers: [read_whole(tensor, workers)],
+        is_outputs_first=is_outputs_first,
+    )
 
 
 def stacked(layout: Layout, stack: tuple[int, ...]) -> Parts:
@@ -74,9 +81,11 @@ def stacked(layout: Layout, stack: tuple[int, ...]) -> Parts:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Some outputs of one matrix of a stack, and how to get them for `host_packing.pack_into`."""
+    """Some outputs, and how to get them for `host_packing.pack_into`.
 
-    matrix: int
+    A stack counts as one matrix, in which each of its own is padded to whole panels.
+    """
+
     first: int
     decode: Callable[[], Parts]
 
@@ -94,17 +103,16 @@ def converted(
 
     def read(workers: Workers) -> list[Host]:
         parts = jax.tree.map(lambda t: allocate(t.shape, t.dtype), types)
-        matrices = jax.tree.map(lambda a: a.reshape(math.prod(shape[:-2]), *a.shape[-3:]), parts)
+        panels = jax.tree.map(lambda a: a.reshape(-1, *a.shape[-2:]), parts)
         parts.tag[...] = 0
         if order is not None:
             parts.order.view(np.int32)[..., 0] = order
 
         def fill(run: Run) -> None:
-            matrix = jax.tree.map(lambda a: a[run.matrix], matrices)
-            host_packing.pack_into(matrix, form, run.first, run.decode())
+            host_packing.pack_into(panels, form, run.first, run.decode())
 
         for batch in batches(workers):
             workers.run(functools.partial(fill, run) for run in batch)
         return jax.tree.leaves(QuantizedWeights(parts, layout))
 
-    return Entry(QuantizedWeights(types, layout), nbytes, read)
+    return Entry(QuantizedWeights(types, layout), nbytes, read, is_outputs_first=True)

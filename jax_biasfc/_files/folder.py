@@ -6,18 +6,20 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jax_biasfc._files import awq, compressed_tensors, entries, gptq, safetensors_file
+from jax_biasfc._files import entries, quantization_config, safetensors_file, saved
 from jax_biasfc._files.entries import Entry, Wanted
 from jax_biasfc._files.integer_layers import Layer
+from jax_biasfc._files.safetensors_file import Contents
 from jax_biasfc._files.source import BadFile, Tensor, open_file, read_json
 
-# Each has `PARTS`, `check`, `holds_codes` and `matrix`. The keys are values of `quant_method`.
-_METHODS: dict[str, Any] = {"gptq": gptq, "awq": awq, "compressed-tensors": compressed_tensors}
-# auto-round's own format is one of the others under a different name.
-_AUTO_ROUND = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
-# Before config.json described quantization, each tool wrote a file of its own.
-_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors", re.DOTALL)
+_LARGEST_INDEX = 100_000_000  # bytes. A mixture of experts may list 300,000 tensors.
+# What other tools call their codes, and what stands beside codes that are called `weight`.
+_CODES = re.compile(r"(.*\.)?(qweight|weight_packed|W_q)", re.DOTALL)
+_SCALES = (
+    *("scale", "scales", "weight_scale", "weight_scale_inv"),
+    *("SCB", "weight.absmax", "weight.quant_map"),
+)
 
 
 def config(folder: Path) -> dict[str, Any]:
@@ -26,58 +28,39 @@ def config(folder: Path) -> dict[str, Any]:
     return read_json(folder / "config.json")
 
 
-def _quantization(folder: Path) -> tuple[Any, dict[str, Any]]:
-    """The module that reads this folder's quantized layers, if any, and its options."""
-    path, options, name = folder / "config.json", None, None
-    whole = read_json(path) if path.exists() else {}
-    for section in (whole, whole.get("text_config")):
-        if isinstance(section, dict) and not options:
-            options = section.get("quantization_config") or section.get("compression_config")
-    for file, method in _OWN_FILES.items():
-        if not options and (folder / file).exists():
-            path, options, name = folder / file, read_json(folder / file), method
-    if not options:
-        return None, {}
-    if not isinstance(options, dict):
-        raise BadFile(path, f"its quantization_config must be an object; got {options!r}")
-    name = str(options.get("quant_method", name)).lower()
-    if name == "auto-round" and options.get("data_type", "int") == "int":
-        name = _AUTO_ROUND.get(str(options.get("packing_format")), name)
-    if name not in _METHODS:
-        is_nf4 = options.get("bnb_4bit_quant_type") == "nf4"
-        raise BadFile(
-            path,
-            f"its quant_method is {name!r}{', with NF4 weights' * is_nf4}, which is not among "
-            f"{', '.join(_METHODS)}",
-        )
-    _METHODS[name].check(path, options)
-    return _METHODS[name], options
+def _member(folder: Path, source: Path, name: Any) -> Path:
+    """The file that `source` names. It may be a link to anywhere, as in a download cache."""
+    if not isinstance(name, str) or not name.isprintable():
+        raise BadFile(source, f"it must give names of files; got {name!r}")
+    path = folder / name
+    is_inside = Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder))
+    if os.path.isabs(name) or ".." in Path(name).parts or not is_inside:
+        raise BadFile(source, f"it points outside its folder, to {name!r}")
+    if not os.path.exists(path):
+        raise BadFile(source, f"its shard {name!r} is missing")
+    return path
 
 
 def _indexed(folder: Path, index: Path) -> dict[str, Path]:
     """The file that holds each tensor."""
-    places = read_json(index).get("weight_map")
+    places = read_json(index, _LARGEST_INDEX).get("weight_map")
     if not places or not isinstance(places, dict):
         raise BadFile(index, "it has no weight_map")
-    paths = {}
-    for name in places.values():
-        if not isinstance(name, str) or not name.isprintable():
-            raise BadFile(index, f"its weight_map must hold names of files; got {name!r}")
-        if name in paths:
-            continue
-        # The file itself may be a link to anywhere, as each one in a download cache is.
-        paths[name] = path = folder / name
-        is_inside = Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder))
-        if os.path.isabs(name) or ".." in Path(name).parts or not is_inside:
-            raise BadFile(index, f"it points outside its folder, to {name!r}")
-        if not os.path.exists(path):
-            raise BadFile(index, f"its shard {name!r} is missing")
+    names = {repr(name): name for name in places.values()}
+    paths = {name: _member(folder, index, name) for name in names.values()}
     return {tensor: paths[name] for tensor, name in places.items()}
 
 
 def _listed(folder: Path) -> list[Path]:
     """The shards of a folder that has no index."""
     paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    if (whole := folder / "model.safetensors") in paths:
+        if rivals := sorted(path.name for path in folder.glob("model-*-of-*.safetensors")):
+            raise BadFile(
+                folder,
+                f"it holds both {whole.name!r} and {rivals[0]!r}, and no index says which counts",
+            )
+        return [whole]
     if not paths:
         others = sorted(p.name for kind in ("gguf", "bin", "pt") for p in folder.glob(f"*.{kind}"))
         hint = f", only {others[:3]}. Pass a GGUF file itself; pickles are never opened"
@@ -92,11 +75,13 @@ def _listed(folder: Path) -> list[Path]:
     return paths
 
 
-def shards(folder: Path) -> tuple[list[Path], dict[str, Path]]:
+def _shards(folder: Path) -> tuple[list[Path], dict[str, Path]]:
     """The files to read, and where the index, if there is one, says that each tensor is."""
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"], {}
-    usual = folder / "model.safetensors.index.json"
+    path, usual = folder / "config.json", folder / "model.safetensors.index.json"
+    if chosen := path.exists() and read_json(path).get("transformers_weights"):
+        usual = _member(folder, path, chosen)
+        if usual.suffix != ".json":
+            return [usual], {}
     indexes = [usual] if usual.exists() else sorted(folder.glob("[!.]*.safetensors.index.json"))
     if len(indexes) > 1:
         raise BadFile(folder, f"it has several indexes: {[path.name for path in indexes]}")
@@ -106,14 +91,15 @@ def shards(folder: Path) -> tuple[list[Path], dict[str, Path]]:
     return sorted(set(places.values())), places
 
 
-def _tensors(folder: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
-    paths, places = shards(folder)
+def _tensors(shards: list[Contents], places: dict[str, Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for path in paths:
-        for name, tensor in safetensors_file.read(open_file(path, files)).tensors.items():
+    for shard in shards:
+        if saved.KEY in shard.metadata:
+            raise shard.file.error("bfc.save wrote it, so it is no shard. Pass the file itself")
+        for name, tensor in shard.tensors.items():
             if name in tensors and name not in places:
-                raise BadFile(path, f"{name!r} is in {tensors[name].file.path.name!r} too")
-            if places.get(name, path) == path:
+                raise shard.file.error(f"{name!r} is in {tensors[name].file.path.name!r} too")
+            if places.get(name, shard.file.path) == shard.file.path:
                 tensors[name] = tensor
     for name, path in places.items():
         if name not in tensors:
@@ -121,24 +107,42 @@ def _tensors(folder: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
     return tensors
 
 
+def _looks_like_codes(tensor: Tensor, tensors: dict[str, Tensor]) -> bool:
+    prefix = tensor.name.removesuffix("weight")
+    is_scaled = prefix != tensor.name and any(prefix + part in tensors for part in _SCALES)
+    is_coarse = tensor.dtype.kind in "iu" or tensor.dtype.itemsize == 1
+    return (is_scaled and is_coarse) or bool(_CODES.fullmatch(tensor.name))
+
+
 def read(folder: Path, files: contextlib.ExitStack, wanted: Wanted) -> dict[str, Entry]:
-    method, options = _quantization(folder)
-    tensors = _tensors(folder, files)
-    layers, parts = {}, set()
-    for name, tensor in tensors.items():
-        if method and method.holds_codes(tensor):
-            layers[name] = layer = Layer(tensors, tensor)
-            parts |= {layer.prefix + part for part in method.PARTS}
-            if name != layer.prefix + "weight" in tensors:
-                raise tensor.error(f"stands beside {layer.prefix + 'weight'!r}")
-        elif name.rpartition(".")[2] in ("qweight", "weight_packed"):
-            raise tensor.error("is quantized in a way that no quantization_config describes")
+    paths, places = _shards(folder)
+    shards = [safetensors_file.read(open_file(path, files)) for path in paths]
+    if len(shards) == 1 and saved.KEY in shards[0].metadata:
+        return saved.read(shards[0], wanted)
+    method, options = quantization_config.read(folder)
+    tensors = _tensors(shards, places)
+    codes = [tensor for tensor in tensors.values() if method and method.holds_codes(tensor)]
+    layers = {layer.prefix: layer for layer in (Layer(tensors, tensor) for tensor in codes)}
+    matrices = {
+        prefix: method.matrix(layer, options).entry()
+        for prefix, layer in layers.items()
+        if wanted(prefix + "weight")
+    }
+    from_pytorch = {shard.file for shard in shards if shard.is_from_pytorch}
 
     found = {}
     for name, tensor in tensors.items():
-        if name in layers:
-            if wanted(weight := layers[name].prefix + "weight"):
-                found[weight] = method.matrix(layers[name], options).entry()
-        elif name not in parts and wanted(name):
-            found[name] = entries.plain(tensor)
+        prefix = name[: name.rfind(".") + 1]
+        layer, part = layers.get(prefix), name.removeprefix(prefix)
+        if layer and tensor is layer.codes:
+            found |= {prefix + "weight": matrices[prefix]} if prefix in matrices else {}
+        elif layer and part == "weight":
+            raise layer.codes.error(f"stands beside {name!r}")
+        elif not (layer and part in method.PARTS) and wanted(name):
+            # `output_scale` is for a quantized cache, as in early compressed-tensors.
+            if layer and prefix and part not in ("bias", "output_scale", "output_zero_point"):
+                raise tensor.error("is a part of a quantized layer that load does not handle")
+            if _looks_like_codes(tensor, tensors):
+                raise tensor.error("is quantized in a way that no quantization_config describes")
+            found[name] = entries.plain(tensor, bool(method) or tensor.file in from_pytorch)
     return found

@@ -18,8 +18,8 @@ from jax_biasfc._files import entries
 from jax_biasfc._files.entries import Entry, Run, Wanted, Workers
 from jax_biasfc._files.gguf_blocks import TYPES, Blocks
 from jax_biasfc._files.gguf_header import TensorInfo, read_header
-from jax_biasfc._files.source import File, Tensor, open_file
-from jax_biasfc._formats.parts import Parts
+from jax_biasfc._files.source import File, Host, Tensor, open_file
+from jax_biasfc._formats.parts import PANEL, Parts, round_up
 
 _PLAIN = {
     **{"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F64": np.float64},
@@ -51,6 +51,13 @@ def _check_extents(file: File, tensors: list[TensorInfo]) -> None:
             )
 
 
+def _spread(part: Host, is_real: Host) -> Host:
+    """Puts zeros for the outputs that are padding."""
+    whole = np.zeros((*part.shape[:2], len(is_real), *part.shape[3:]), part.dtype)
+    whole[:, :, is_real] = part
+    return whole
+
+
 def _entry(file: File, info: TensorInfo) -> Entry:
     kind, shape = _KINDS.get(info.kind), info.shape
     if kind is None or kind.name not in _PLAIN | TYPES:
@@ -60,7 +67,9 @@ def _entry(file: File, info: TensorInfo) -> Entry:
         )
     if kind.name in _PLAIN or 0 in shape:
         dtype = np.dtype(_PLAIN.get(kind.name, FLOAT32))
-        return entries.plain(Tensor(file, info.name, info.offset, dtype, shape))
+        return entries.plain(
+            Tensor(file, info.name, info.offset, dtype, shape), is_outputs_first=True
+        )
 
     (form, decode), (weights, size) = TYPES[kind.name], GGML_QUANT_SIZES[kind]
     extent = (math.prod(shape[:-1]), shape[-1] // weights * size)
@@ -69,16 +78,18 @@ def _entry(file: File, info: TensorInfo) -> Entry:
         abstract = jax.ShapeDtypeStruct(shape, FLOAT32)
         return Entry(abstract, data.nbytes, lambda _: [dequantize(data.read(), kind)[0]])
     n, k = shape[-2:]
+    padded = round_up(n, PANEL)
 
-    def rows(start: int, stop: int) -> Parts:
-        return decode(Blocks(data.rows(start, stop).reshape(stop - start, -1, size)))
+    def outputs(start: int, stop: int) -> Parts:
+        matrix, row = np.divmod(np.arange(start, stop), padded)
+        is_real = row < n
+        rows = (matrix * n + row)[is_real]
+        parts = decode(Blocks(data.rows(rows[0], rows[-1] + 1).reshape(len(rows), -1, size)))
+        return parts if is_real.all() else jax.tree.map(lambda a: _spread(a, is_real), parts)
 
     def batches(workers: Workers) -> Iterator[list[Run]]:
-        yield [
-            Run(matrix, start, functools.partial(rows, matrix * n + start, matrix * n + stop))
-            for matrix in range(extent[0] // n)
-            for start, stop in workers.spans(0, n, k)
-        ]
+        spans = workers.spans(0, extent[0] // n * padded, k)
+        yield [Run(start, functools.partial(outputs, start, stop)) for start, stop in spans]
 
     return entries.converted(form, shape, data.nbytes, batches)
 

@@ -2,7 +2,7 @@
 
 The `gguf` package has a reader, but it makes NumPy arrays for each word of a vocabulary, which
 takes many seconds, and it believes the counts that it reads. Here each count is first held against
-the bytes that are left.
+the bytes that are left, and against a limit.
 """
 
 import struct
@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_biasfc._files.source import LARGEST_HEADER, File, check_shape
+from jax_biasfc._files.source import MOST_AXES, File, check_shape
 
 MAGIC = b"GGUF"
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # by the format's own numbers
 _STRING, _ARRAY = 8, 9
 _DEEPEST = 8  # of arrays in arrays
+_LARGEST_HEADER = 100_000_000  # bytes
+# Limits on a whole header, which keep the time for a corrupt one under a second. The largest
+# vocabularies have under a million tokens and merges together.
+_MOST = {"strings": 2**21, "keys and nested arrays": 2**16, "tensors": 2**16}
 
 
 class TensorInfo(NamedTuple):
@@ -28,14 +32,15 @@ class TensorInfo(NamedTuple):
 class _Parser:
     def __init__(self, file: File) -> None:
         self.file, self.position = file, 0
-        self.limit = min(file.size, LARGEST_HEADER)
+        self.limit = min(file.size, _LARGEST_HEADER)
+        self.left = dict(_MOST)
         file.stream.seek(0)
 
     def expect(self, size: int) -> None:
         if (end := self.position + size) <= self.limit:
             return
         if end <= self.file.size:
-            raise self.file.error(f"its header claims to be over {LARGEST_HEADER} bytes long")
+            raise self.file.error(f"its header claims to be over {_LARGEST_HEADER} bytes long")
         raise self.file.error(
             f"it is truncated or corrupt: its header claims at least {end} bytes, and the file "
             f"holds {self.file.size}"
@@ -52,13 +57,32 @@ class _Parser:
     def number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
 
-    def count(self, least_size: int) -> int:
+    def count(self, what: str, least_size: int) -> int:
         count: int = self.number("Q")
         self.expect(count * least_size)
+        self.left[what] -= count
+        if self.left[what] < 0:
+            raise self.file.error(f"its header claims more {what} than the limit of {_MOST[what]}")
         return count
 
     def string(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def strings(self, keep: bool) -> list[str]:
+        """A list of them, with no call of ours for each, which would take three times as long."""
+        count, read, found = self.count("strings", 8), self.file.stream.read, []
+        position, limit, from_bytes = self.position, self.limit, int.from_bytes
+        for _ in range(count):
+            size = from_bytes(read(8), "little")
+            position += 8 + size
+            if position > limit:
+                break
+            text = read(size)
+            if keep:
+                found.append(text.decode(errors="replace"))
+        self.expect(position - self.position)
+        self.position = position
+        return found
 
     def value(self, kind: int, keep_arrays: bool, depth: int = 0) -> Any:
         if kind in _NUMBERS:
@@ -75,7 +99,10 @@ class _Parser:
             dtype = np.dtype(f"<{_NUMBERS[kind]}")
             data = self.take(self.number("Q") * dtype.itemsize)
             return np.frombuffer(data, dtype).tolist() if keep_arrays else []
-        items = (self.value(kind, keep_arrays, depth + 1) for _ in range(self.count(8)))
+        if kind == _STRING:
+            return self.strings(keep_arrays)
+        count = self.count("keys and nested arrays", 8)
+        items = (self.value(kind, keep_arrays, depth + 1) for _ in range(count))
         return [item for item in items if keep_arrays]
 
 
@@ -87,7 +114,8 @@ def read_header(file: File, *, keep_arrays: bool) -> tuple[dict[str, Any], list[
     if (version := parser.number("I")) not in (2, 3):
         found = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"
         raise file.error(f"it is {found}, and only little-endian GGUF 2 and 3 can be read")
-    tensor_count, key_count = parser.count(24), parser.count(13)  # the least that each can take
+    tensor_count = parser.count("tensors", least_size=24)
+    key_count = parser.count("keys and nested arrays", least_size=13)
 
     keys: dict[str, Any] = {}
     for _ in range(key_count):
@@ -99,7 +127,8 @@ def read_header(file: File, *, keep_arrays: bool) -> tuple[dict[str, Any], list[
     for _ in range(tensor_count):
         if (name := parser.string()) in tensors:
             raise file.error(f"its header has the tensor {name[:200]!r} twice")
-        shape = tuple(np.frombuffer(parser.take(8 * parser.number("I")), "<u8")[::-1].tolist())
+        rank = min(parser.number("I"), MOST_AXES + 1)  # That is enough for it to be refused.
+        shape = struct.unpack(f"<{rank}Q", parser.take(8 * rank))[::-1]
         check_shape(file, name[:200], shape)
         tensors[name] = TensorInfo(name, shape, parser.number("I"), parser.number("Q"))
 

@@ -36,6 +36,8 @@ class Layer:
         if (tensor := self.tensors.get(self.prefix + part)) is None:
             raise self.codes.error(f"comes without {self.prefix + part!r}")
 
+        tensor.checked()
+
         def fits(shape: tuple[int | None, ...]) -> bool:
             pairs = zip(tensor.shape, shape, strict=False)
             return len(tensor.shape) == len(shape) and all(a and b in (a, None) for a, b in pairs)
@@ -149,7 +151,7 @@ class Matrix:
             def runs(band: int, end: int) -> Iterator[Run]:
                 columns = self.band(band, end)
                 for start, stop in workers.spans(band, end, k):
-                    yield Run(0, start, functools.partial(decode, columns, band, start, stop))
+                    yield Run(start, functools.partial(decode, columns, band, start, stop))
 
             width = round_up(max(n * workers.spare_bytes // self.codes.nbytes, 1), PANEL)
             return (runs(band, min(band + width, n)) for band in range(0, n, width))

@@ -31,7 +31,7 @@ def checked_path(op: str, path: Any) -> Path:
         raise TypeError(f"{op}: path must be a str or a Path; got a {type(path).__name__}")
     if not os.fspath(path):
         raise ValueError(f"{op}: path must name a file or a folder; got {path!r}")
-    return Path(os.fsdecode(path)).expanduser()
+    return Path(os.path.expanduser(os.fsdecode(path)))  # It leaves alone a ~name of no user.
 
 
 @contextlib.contextmanager
@@ -50,7 +50,10 @@ def _is_gguf(file: File) -> bool:
 
 def _contents(file: File) -> safetensors_file.Contents:
     if file.path.suffix.lower() == ".gguf":
-        raise file.error(f"it is not a GGUF file: it starts with {file.start(8)!r}")
+        raise file.error(
+            f"it is not a GGUF file: it starts with {file.start(8)!r}. If it is safetensors, "
+            "give it another suffix"
+        )
     return safetensors_file.read(file)
 
 
@@ -63,23 +66,18 @@ def metadata(path: Path) -> dict[str, Any]:
         return {key: text for key, text in _contents(file).metadata.items() if key != saved.KEY}
 
 
-def _entries(
-    path: Path, files: contextlib.ExitStack, wanted: Wanted
-) -> tuple[dict[str, Entry], bool]:
-    """The entries by the file's names, and whether the file is one of ours."""
+def _entries(path: Path, files: contextlib.ExitStack, wanted: Wanted) -> dict[str, Entry]:
     if path.is_dir():
-        paths, _ = folder.shards(path)
-        file = open_file(paths[0], files)
-        if len(paths) > 1 or saved.KEY not in _contents(file).metadata:
-            return folder.read(path, files, wanted), False
-    elif _is_gguf(file := open_file(path, files)):
+        return folder.read(path, files, wanted)
+    if _is_gguf(file := open_file(path, files)):
         with extras.needing("gguf", "load: reading a GGUF file"):
             from jax_biasfc._files import gguf_file
-        return gguf_file.read(file, files, wanted), False
+        return gguf_file.read(file, files, wanted)
     contents = _contents(file)
     if saved.KEY in contents.metadata:
-        return saved.read(file, contents, wanted), True
-    return {n: entries.plain(tensor) for n, tensor in contents.tensors.items() if wanted(n)}, False
+        return saved.read(contents, wanted)
+    tensors = [tensor for name, tensor in contents.tensors.items() if wanted(name)]
+    return {tensor.name: entries.plain(tensor, contents.is_from_pytorch) for tensor in tensors}
 
 
 def _renamer(rename: Any) -> Callable[[str], str | None]:
@@ -129,10 +127,10 @@ class Like:
                 groups[id(leaf)].append(name)
         return [names for names in groups.values() if len(names) > 1]
 
-    def matched(self, path: Path, found: dict[str, Entry], is_ours: bool) -> dict[str, Entry]:
+    def matched(self, path: Path, found: dict[str, Entry]) -> dict[str, Entry]:
         """An entry for each leaf, but for Python's numbers that the file does not have."""
         found = dict(found)
-        # Our files list every name of tied weights. Other tools store them under just one.
+        is_ours = any(entry.lists_its_ties for entry in found.values())
         for names in [*self.shared, *([] if is_ours else self.same_objects())]:
             stored = [found[name] for name in names if name in found]
             found |= {name: stored[0] for name in names if stored and name not in found}
@@ -225,7 +223,7 @@ def load(
 ) -> dict[str, Any]:
     renamed = _renamer(rename)
     with _reading("load") as files:
-        stored, is_ours = _entries(path, files, lambda name: renamed(name) is not None)
+        stored = _entries(path, files, lambda name: renamed(name) is not None)
         origins: dict[Any, str] = {}
         for name in stored:
             if (first := origins.setdefault(renamed(name), name)) != name:
@@ -235,5 +233,5 @@ def load(
         found = {new: stored[name] for new, name in origins.items()}
         if like is None:
             return _read(found, {}, quantize_activations)
-        values = _read(like.matched(path, found, is_ours), like.leaves, quantize_activations)
+        values = _read(like.matched(path, found), like.leaves, quantize_activations)
     return like.tied(path, values)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import errno
 import functools
 import json
 import os
@@ -19,7 +20,15 @@ import numpy as np
 from jax_biasfc._files import entries, safetensors_file
 from jax_biasfc._files.entries import Entry, Wanted, Workers
 from jax_biasfc._files.safetensors_file import Contents
-from jax_biasfc._files.source import BadFile, File, Host, Tensor, check_shape, parse_object
+from jax_biasfc._files.source import (
+    BadFile,
+    File,
+    Host,
+    Tensor,
+    check_shape,
+    is_possible,
+    parse_object,
+)
 from jax_biasfc._formats import storage
 from jax_biasfc._formats.parts import Parts
 from jax_biasfc._formats.weights import QuantizedWeights
@@ -48,6 +57,11 @@ def _on_host(name: str, array: Any) -> Host:
     host = np.asarray(host, host.dtype.newbyteorder("=") if not host.dtype.isnative else None, "C")
     if not (jnp.issubdtype(host.dtype, jnp.number) or host.dtype == bool):
         raise TypeError(f"save: {name!r} must hold numbers; got {host.dtype}")
+    if not hasattr(jnp, host.dtype.name):
+        raise TypeError(f"save: {name!r} must have a type that JAX has; got {host.dtype}")
+    # A type that safetensors lacks is stored with one more axis.
+    if not is_possible(host.shape + (1,) * (host.dtype not in safetensors_file.DTYPES.values())):
+        raise ValueError(f"save: {name!r} has too many axes, or too long a one; got {host.shape}")
     return host
 
 
@@ -101,6 +115,9 @@ def _replace(path: Path, write: Callable[[Path], None]) -> None:
     path = Path(os.path.realpath(path))  # A link stays a link.
     if path.exists() and not path.is_file():
         raise ValueError(f"save: path must name a regular file; got {str(path)!r}")
+    # Replacing a file takes only the right to write to its folder, so the system would not object.
+    if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        raise PermissionError(errno.EACCES, "save: the file is read-only", str(path))
     if not path.parent.is_dir():
         raise FileNotFoundError(f"save: there is no folder {str(path.parent)!r}")
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
@@ -118,6 +135,10 @@ def _replace(path: Path, write: Callable[[Path], None]) -> None:
 def write(path: Path, leaves: Mapping[str, Any]) -> None:
     import safetensors.numpy  # here, so that importing the kernels takes only JAX
 
+    if path.suffix.lower() == ".gguf":
+        raise ValueError(
+            f"save: writes safetensors, so path cannot end in .gguf; got {path.name!r}"
+        )
     writer = _Writer()
     described = {name: writer.describe(name, leaf) for name, leaf in leaves.items()}
     metadata = {KEY: json.dumps({"version": VERSION, "leaves": described}, separators=(",", ":"))}
@@ -144,7 +165,7 @@ class _Reader:
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
             raise ValueError(f"there is no tensor {name!r}")
-        return self.tensors[name]
+        return self.tensors[name].checked()
 
     def entry(self, abstract: Any, tensors: list[Tensor], order: Tensor | None = None) -> Entry:
         def read(workers: Workers) -> list[Host]:
@@ -157,7 +178,8 @@ class _Reader:
         if tuple(tensors) not in self.readers:
             self.users.update(tensors)
         nbytes = sum(tensor.nbytes for tensor in tensors)
-        return Entry(abstract, nbytes, self.readers.setdefault(tuple(tensors), read))
+        shared = self.readers.setdefault(tuple(tensors), read)
+        return Entry(abstract, nbytes, shared, lists_its_ties=True)
 
     def quantized(self, name: str, fields: Any, names: Any) -> Entry:
         check_shape(self.file, name, tuple(fields["shape"]))
@@ -188,7 +210,8 @@ class _Reader:
         )
 
 
-def read(file: File, contents: Contents, wanted: Wanted) -> dict[str, Entry]:
+def read(contents: Contents, wanted: Wanted) -> dict[str, Entry]:
+    file = contents.file
     description = parse_object(file.path, contents.metadata[KEY], "its description")
     if (version := description.get("version")) != VERSION:
         raise file.error(

@@ -19,8 +19,9 @@ from jax_biasfc._base.dtypes import DType
 
 Host = np.ndarray[Any, Any]
 
-LARGEST_HEADER = 100_000_000  # bytes; the safetensors package draws the same line
+LARGEST_JSON = 25_000_000  # bytes. Parsing junk can take 25 times as much memory.
 MOST_AXES = 32
+_MOST_ELEMENTS = 2**44
 PIECE = 2**20  # bytes that are read at a time where only some of them are kept
 _ALIGNMENT = 64  # On the CPU, JAX takes over an array that is aligned so, where it copies others.
 _FOREIGN = {
@@ -79,6 +80,8 @@ def open_file(path: Path, files: contextlib.ExitStack) -> File:
 def parse_object(path: Path, text: bytes | str, what: str = "it") -> dict[str, Any]:
     try:
         value = json.loads(text)
+    except MemoryError:
+        raise BadFile(path, f"{what} is too large to parse in the memory that is left") from None
     except (ValueError, RecursionError) as error:
         raise BadFile(path, f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -86,11 +89,11 @@ def parse_object(path: Path, text: bytes | str, what: str = "it") -> dict[str, A
     return value
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, largest: int = LARGEST_JSON) -> dict[str, Any]:
     with contextlib.ExitStack() as files:
         file = open_file(path, files)
-        if file.size > LARGEST_HEADER:
-            raise file.error(f"at {file.size} bytes, it is too large to describe a model")
+        if file.size > largest:
+            raise file.error(f"it has {file.size} bytes, and the limit is {largest}")
         return parse_object(path, file.stream.read())
 
 
@@ -101,10 +104,14 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Host:
     return room[start : start + size].view(dtype).reshape(shape)
 
 
-def check_shape(file: File, name: str, shape: tuple[Any, ...]) -> None:
-    """The file's size limits no shape that has a zero in it."""
+def is_possible(shape: tuple[Any, ...]) -> bool:
+    """A file's size limits no shape that has a zero in it, so this does."""
     is_valid = len(shape) <= MOST_AXES and all(type(size) is int and size >= 0 for size in shape)
-    if not is_valid or math.prod(size or 1 for size in shape) > max(2**40, 8 * file.size):
+    return is_valid and math.prod(size or 1 for size in shape) <= _MOST_ELEMENTS
+
+
+def check_shape(file: File, name: str, shape: tuple[Any, ...]) -> None:
+    if not is_possible(shape):
         raise file.error(f"its header gives {name!r} the impossible shape {shape[:MOST_AXES]}")
 
 
@@ -117,6 +124,16 @@ class Tensor:
     offset: int
     dtype: DType
     shape: tuple[int, ...]
+    # The file's name for a type that JAX cannot hold as it lies. The tensor is then opaque bytes.
+    foreign_type: str | None = None
+
+    def checked(self) -> "Tensor":
+        if self.foreign_type is not None:
+            raise self.file.error(
+                f"{self.name!r} has the type {self.foreign_type!r}, which JAX cannot hold as it "
+                "lies. Skip it with rename"
+            )
+        return self
 
     @property
     def nbytes(self) -> int:

@@ -4,6 +4,7 @@ Names follow the model's structure. Keras' own paths hold counters, as in `dense
 differ between two copies of one model.
 """
 
+import collections
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -51,7 +52,15 @@ def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, A
 
 def variables_by_name(op: str, model: Any) -> dict[str, Any]:
     keras_methods.check_back_end(op)
-    variables = dict(_variables(model, "", set()))
+    # A position may spell what an attribute does too, as `layers.0` can. The last keeps the name.
+    found, variables = list(_variables(model, "", set())), {}
+    later = collections.Counter(name for name, _ in found)
+    for name, variable in found:
+        later[name] -= 1
+        unique = f"{name}~{later[name]}" if later[name] else name
+        while later[name] and (unique in later or unique in variables):
+            unique += "~"
+        variables[unique] = variable
     if not variables and not model.built:
         raise ValueError(
             f"{op}: the Keras model {model.name!r} has no weights yet. Build it first."

@@ -88,6 +88,16 @@ CASES = {
         safetensors_with({"w": {"dtype": "U8", "shape": [0, 2**62], "data_offsets": [0, 0]}}),
         "impossible shape",
     ),
+    "gap": (
+        "a",
+        safetensors_with({"w": {"dtype": "U8", "shape": [1], "data_offsets": [1, 2]}}, bytes(2)),
+        "does not start at",
+    ),
+    "wrong size": (
+        "a",
+        safetensors_with({"w": {"dtype": "I16", "shape": [2], "data_offsets": [0, 2]}}, bytes(2)),
+        "do not agree",
+    ),
     "version": ("a", header(version=1), "of version 1"),
     "big-endian": ("a", header(version=3 << 24), "big-endian"),
     "many tensors": ("a", header(tensors=2**60), "header claims"),
@@ -119,6 +129,37 @@ def test_the_file_and_the_cause_are_named(tmp_path, case):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=f"load: cannot read '.*/{name}': .*{cause}"):
         bfc.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        struct.pack("<Q", 90_000_000) + b'{"a":[',
+        ARRAY_KEY + struct.pack("<IQ", 8, 11_000_000),
+        ARRAY_KEY + struct.pack("<IQ", 9, 7_000_000),
+        header(keys=7_000_000),
+        header(tensors=3_000_000),
+    ],
+    ids=["safetensors", "strings", "arrays", "keys", "tensors"],
+)
+def test_a_header_that_fits_its_file_has_a_limit_too(tmp_path, start):
+    (tmp_path / "a").write_bytes(start)
+    os.truncate(tmp_path / "a", 96_000_000)
+    for read in (bfc.load, bfc.metadata):
+        with pytest.raises(ValueError, match=r"the limit (is|of) \d+"):
+            read(tmp_path / "a")
+
+
+def test_a_type_that_jax_lacks_is_named_unless_it_is_skipped(tmp_path):
+    fields = {
+        "narrow": {"dtype": "F4", "shape": [2, 4], "data_offsets": [0, 4]},
+        "w": {"dtype": "U8", "shape": [1], "data_offsets": [4, 5]},
+    }
+    (tmp_path / "model.safetensors").write_bytes(safetensors_with(fields, bytes(range(5))))
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        with pytest.raises(ValueError, match="'narrow' has the type 'F4'"):
+            bfc.load(path)
+        assert bfc.load(path, rename={"narrow": None}) == {"w": 4}
 
 
 def test_folders_and_pipes(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from files import FIXTURES, is_quantized, values
+from files import FIXTURES, copy_of, is_quantized, values, words, write_folder
 from safetensors.numpy import load_file, save_file
 
 import jax_biasfc as bfc
@@ -17,33 +17,6 @@ QUANTIZED = (
     *("compressed", "compressed_zero_points"),
 )
 INDEX = "model.safetensors.index.json"
-
-
-def copy_of(name, tmp_path, **quantization):
-    folder = shutil.copytree(FIXTURES / name, tmp_path / name, dirs_exist_ok=True)
-    if quantization:
-        config = bfc.metadata(folder)
-        config["quantization_config"] = config.get("quantization_config", {}) | quantization
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def write_folder(folder, tensors, quantization):
-    folder.mkdir()
-    save_file(
-        {n: np.ascontiguousarray(a) for n, a in tensors.items()}, folder / "model.safetensors"
-    )
-    (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
-    return folder
-
-
-def words(fields, bits=4):
-    """Packs the last axis, from the lowest bits up."""
-    stream = np.unpackbits(
-        fields.astype(np.uint8)[..., None], axis=-1, count=bits, bitorder="little"
-    )
-    packed = np.packbits(stream.reshape(*fields.shape[:-1], -1), axis=-1, bitorder="little")
-    return np.ascontiguousarray(packed).view(np.int32)
 
 
 def test_what_the_tools_wrote_has_the_values_that_they_give_it():
@@ -147,6 +120,31 @@ def test_a_missing_shard_is_named(tmp_path):
         (folder / INDEX).unlink(missing_ok=True)
 
 
+def test_the_index_decides_which_files_count(tmp_path):
+    def loaded():
+        return {name: int(array) for name, array in bfc.load(tmp_path).items()}
+
+    old, new = np.array(0, np.int32), np.array(1, np.int32)
+    whole, shard = "model.safetensors", "model-00001-of-00001.safetensors"
+    save_file({"a": old, "b": old}, tmp_path / whole)
+    save_file({"b": new, "c": new}, tmp_path / shard)
+    with pytest.raises(ValueError, match="no index says which counts"):
+        loaded()
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": whole, "b": shard, "c": shard}}))
+    assert loaded() == {"a": 0, "b": 1, "c": 1}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"b": shard, "c": shard}}))
+    assert loaded() == {"b": 1, "c": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"transformers_weights": whole}))
+    assert loaded() == {"a": 0, "b": 0}
+
+
+def test_a_file_of_our_own_is_no_shard(tmp_path):
+    for name in "ab":
+        bfc.save(tmp_path / f"{name}.safetensors", {name: np.ones(2)})
+    with pytest.raises(ValueError, match="Pass the file itself"):
+        bfc.load(tmp_path)
+
+
 def test_an_index_stays_in_its_folder_and_tells_the_truth(tmp_path):
     folder = copy_of("plain", tmp_path)
     outside = tmp_path / "outside.safetensors"
@@ -192,7 +190,7 @@ def test_the_file_that_gptq_once_wrote_for_itself(tmp_path):
         ("gptq", {"checkpoint_format": "marlin"}, "'marlin'"),
         ("gptq", {"quant_method": "awq"}, "does not fit its layer"),
         ("awq", {"version": "gemv"}, "'gemv'"),
-        ("awq", {"quant_method": "gptq"}, "does not fit its layer"),
+        ("awq", {"quant_method": "gptq", "version": None}, "does not fit its layer"),
         ("auto_round", {"desc_act": True}, "without g_idx"),
         ("compressed", {"format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized'"),
         ("compressed", {"transform_config": {"a": 1}}, "rotate"),

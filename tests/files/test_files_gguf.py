@@ -1,6 +1,7 @@
 """`bfc.load` and `bfc.metadata` on GGUF files. The `gguf` package is the oracle."""
 
 import shutil
+from unittest import mock
 
 import gguf
 import jax
@@ -11,6 +12,7 @@ from files import FIXTURES, gguf_blocks, values, write_gguf
 import jax_biasfc as bfc
 from jax_biasfc._files import entries, loading
 from jax_biasfc._files import gguf_blocks as ours
+from jax_biasfc._formats import host_packing
 
 MAY_GROW = ("Q2_K", "Q3_K")
 TYPES = (
@@ -54,6 +56,14 @@ def test_every_bit_of_every_type_in_stacks_of_odd_sizes(tmp_path, rng, monkeypat
     assert_like_the_package(loaded, [path])
     assert loaded["Q6_K"].shape == (2, 35, 512)
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(loaded))
+
+
+def test_a_stack_of_single_rows_is_converted_many_at_a_time(tmp_path, rng, monkeypatch):
+    path = write_gguf(tmp_path / "a.gguf", {"w": ("Q8_0", gguf_blocks(rng, "Q8_0", (300, 1, 32)))})
+    packer = mock.Mock(wraps=host_packing.pack_into)
+    monkeypatch.setattr(host_packing, "pack_into", packer)
+    assert_like_the_package(bfc.load(path), [path])
+    assert packer.call_count == 1
 
 
 def test_products_and_quantized_activations(rng):

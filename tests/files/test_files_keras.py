@@ -40,3 +40,16 @@ def test_names_do_not_depend_on_how_many_layers_were_made(tmp_path):
     np.testing.assert_array_equal(like(x), saved(x))
     with pytest.raises(ValueError, match="Build it first"):
         bfc.load(tmp_path / "a", keras.layers.Dense(4))
+
+
+def test_weights_whose_paths_are_spelled_alike_both_come_back(tmp_path):
+    def layer():
+        outer = keras.Layer()
+        outer._stem, outer.layers = keras.layers.Dense(4), [keras.layers.Dense(4)]
+        for inner in (outer._stem, *outer.layers):
+            inner.build((1, 4))
+        return outer
+
+    saved = layer()
+    bfc.save(tmp_path / "a", saved)
+    np.testing.assert_equal(bfc.load(tmp_path / "a", layer()).get_weights(), saved.get_weights())

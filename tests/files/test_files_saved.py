@@ -195,6 +195,21 @@ def test_a_save_is_whole_or_not_at_all(tmp_path, monkeypatch):
     assert bfc.load(path)["w"].tolist() == [0, 0] and set(tmp_path.iterdir()) == {path, link, plain}
 
 
+def test_a_read_only_file_stays_and_a_tilde_may_be_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bfc.save("~draft", {"w": np.ones(2)})
+    (tmp_path / "~draft").chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        bfc.save("~draft", {"w": np.zeros(2)})
+    assert bfc.load("~draft")["w"].tolist() == [1, 1]
+
+
+@pytest.mark.skipif(np.longdouble().itemsize == 8, reason="longdouble is float64 here")
+def test_a_longdouble_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="must have a type that JAX has"):
+        bfc.save(tmp_path / "a", np.ones(2, np.longdouble))
+
+
 def test_bad_arguments(tmp_path):
     path, w = tmp_path / "a", np.ones(2)
     for error, cause, call in [
@@ -205,6 +220,9 @@ def test_bad_arguments(tmp_path):
         (ValueError, "dotted name 'a.b'", lambda: bfc.save(path, {"a.b": w, "a": {"b": w}})),
         (ValueError, "is taken", lambda: bfc.save(path, {"__metadata__": w})),
         (ValueError, "regular file", lambda: bfc.save(tmp_path, w)),
+        (ValueError, r"cannot end in \.gguf", lambda: bfc.save(tmp_path / "m.GGUF", w)),
+        (TypeError, "type that JAX has", lambda: bfc.save(path, w.astype("timedelta64[s]"))),
+        (ValueError, "too many axes", lambda: bfc.save(path, np.ones((1,) * 33))),
         (FileNotFoundError, "no folder", lambda: bfc.save(path / "b", w)),
         (FileNotFoundError, "No such file", lambda: bfc.load(path)),
         (ValueError, "load: path must name", lambda: bfc.load("")),

@@ -1,10 +1,14 @@
 """Files of weights for tests."""
 
+import json
+import shutil
+
 import gguf
 import jax
 import numpy as np
 from helpers import run
 from paths import ROOT
+from safetensors.numpy import save_file
 
 import jax_biasfc as bfc
 
@@ -40,9 +44,11 @@ def gguf_blocks(rng, kind, shape):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def write_gguf(path, tensors):
+def write_gguf(path, tensors, architecture="test", keys=None):
     """`tensors` has a type's name, or `None` for the array's own, and an array for each name."""
-    writer = gguf.GGUFWriter(path, "test")
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (keys or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (kind, array) in tensors.items():
         writer.add_tensor(name, array, raw_dtype=kind and gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
@@ -50,3 +56,30 @@ def write_gguf(path, tensors):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def copy_of(name, tmp_path, **quantization):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name, dirs_exist_ok=True)
+    if quantization:
+        config = bfc.metadata(folder)
+        config["quantization_config"] = config.get("quantization_config", {}) | quantization
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_folder(folder, tensors, quantization):
+    folder.mkdir()
+    save_file(
+        {n: np.ascontiguousarray(a) for n, a in tensors.items()}, folder / "model.safetensors"
+    )
+    (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+    return folder
+
+
+def words(fields, bits=4):
+    """Packs the last axis, from the lowest bits up."""
+    stream = np.unpackbits(
+        fields.astype(np.uint8)[..., None], axis=-1, count=bits, bitorder="little"
+    )
+    packed = np.packbits(stream.reshape(*fields.shape[:-1], -1), axis=-1, bitorder="little")
+    return np.ascontiguousarray(packed).view(np.int32)
