@@ -1,6 +1,7 @@
 """Reads the parameters of JAX's products."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,10 +54,18 @@ def ragged_dot(eqn: JaxprEqn) -> RaggedDot | None:
     """`None` for the other kinds, in which the ragged axis is summed or there are batch axes."""
     numbers = eqn.params["ragged_dot_dimension_numbers"]
     (summed, batch), groups = numbers.dot_dimension_numbers, numbers.rhs_group_dimensions
-    if batch[0] or len(groups) != 1 or eqn.params["group_offset"] is not None:
+    if batch[0] or len(groups) != 1:
         return None
     product = Dot(tuple(map(tuple, summed)), ((), ()), eqn.params["precision"])  # type: ignore[arg-type]
     return RaggedDot(product, numbers.lhs_ragged_dimensions[0], groups[0], avals_of(eqn)[-1].dtype)
+
+
+def multiplications(eqn: JaxprEqn) -> Any:
+    """Those of a `dot_general` or a `ragged_dot`."""
+    ragged, (x, w, *_) = eqn.params.get("ragged_dot_dimension_numbers"), avals_of(eqn)
+    summed, batch = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+    paired = (*summed[1], *batch[1], *(ragged.rhs_group_dimensions if ragged else ()))
+    return x.size * math.prod(size for axis, size in enumerate(w.shape) if axis not in paired)
 
 
 def is_saved(policy: Callable[..., Any], dot: Dot, avals: Sequence[Any], dtype: Any) -> Any:

@@ -34,6 +34,10 @@ class Gather:
         axes = [axis for axis in range(len(self.sizes)) if axis not in gone]
         return dict(zip(axes, self.numbers.offset_dims, strict=True))
 
+    def chosen_axes(self, shape: Sequence[int]) -> list[int]:
+        """`vmap` of `table[i]` has an index for every axis, also for those that it takes whole."""
+        return [axis for axis in self.indexed if not 1 < shape[axis] == self.sizes[axis]]
+
     def takes_matrices(self, shape: Sequence[int]) -> bool:
         """Whether it picks whole matrices, or larger arrays, out of a stack of this shape."""
         picked = [axis for axis, size in enumerate(self.sizes) if size < shape[axis]]

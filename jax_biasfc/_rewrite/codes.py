@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_biasfc._base import dtypes, equations, index_eqns, jax_compat
+from jax_biasfc._base import dtypes, equations, index_eqns
 from jax_biasfc._rewrite import history, values
+from jax_biasfc._rewrite.sources import Source
 from jax_biasfc._rewrite.values import Value
 from jax_biasfc._rewrite.views import View
 
@@ -77,26 +78,41 @@ class Coded(NamedTuple):
     zero_point: Factor | None = None
     scale: Factor | None = None
 
-
-def keeps_values(old: Any, new: Any) -> bool:
-    """Whether a convert changes values by a float's rounding at most."""
-    if new in dtypes.KERNEL_FLOATS or not all(jnp.issubdtype(t, jnp.integer) for t in (old, new)):
-        return new in dtypes.KERNEL_FLOATS
-    return jnp.iinfo(new).min <= jnp.iinfo(old).min and jnp.iinfo(old).max <= jnp.iinfo(new).max
+    @property
+    def is_plain(self) -> bool:
+        return not (self.scale or self.zero_point)
 
 
-def _earliest(value: Value) -> Value:
-    """The same entries in the same order, before any reshapes and converts."""
-    while value.made and value.made.operands and not value.made.operands[0].is_lazy:
-        eqn, kind = value.made.eqn, history.kind(value)
+def keeps_values(old: Any, new: Any, rounding: Any = None) -> bool:
+    """Whether a convert changes no value, or only rounds as `is_precise` allows."""
+    if all(jnp.issubdtype(dtype, jnp.integer) for dtype in (old, new)):
+        old, new = jnp.iinfo(old), jnp.iinfo(new)
+        return new.min <= old.min and old.max <= new.max
+    if new not in dtypes.KERNEL_FLOATS or dtypes.is_complex(old):
+        return False
+    return old == new or old in _CODES or is_precise(new, rounding)
+
+
+def is_precise(dtype: Any, rounding: Any) -> bool:
+    """Whether a kernel, which computes weights in float32, may skip rounding them to `dtype`.
+
+    It may if the product's result is rounded to that very type, which is `rounding`.
+    """
+    return dtype in (dtypes.FLOAT32, dtypes.FLOAT64) or (rounding is not None and dtype == rounding)
+
+
+def _earliest(value: Value, rounding: Any = None) -> Value:
+    """The same entries in the same order, before any reshapes and converts that keep them."""
+    while value.producer and value.producer.operands and not value.producer.operands[0].is_lazy:
+        eqn, kind = value.producer.eqn, value.kind
         old, *_, new = equations.avals_of(eqn)
         if not (
             kind == "stop_gradient"
             or (kind in index_eqns.RESHAPES and index_eqns.keeps_order(eqn))
-            or (kind == "convert_element_type" and keeps_values(old.dtype, new.dtype))
+            or (kind == "convert_element_type" and keeps_values(old.dtype, new.dtype, rounding))
         ):
             break
-        value = value.made.operands[0]
+        value = value.producer.operands[0]
     return value
 
 
@@ -124,18 +140,19 @@ def _factor(value: Value, shape: tuple[int, ...]) -> Factor | None:
     own = jax.typeof(value.array).shape or (1,) * len(shape)
     if own != shape:
         return Factor(_readable(value), _runs(shape, [size > 1 for size in own]))
-    if (made := _earliest(value).made) is None or any(v.is_lazy for v in made.operands):
+    value = _earliest(value)
+    if (producer := value.producer) is None or any(v.is_lazy for v in producer.operands):
         return None
-    small, *_, spread = equations.avals_of(made.eqn)
-    kind = jax_compat.kind(made.eqn)
-    if kind == "broadcast_in_dim" and (repeated := index_eqns.repeated_axes(made.eqn)):
+    small, *_, spread = equations.avals_of(producer.eqn)
+    kind = value.kind
+    if kind == "broadcast_in_dim" and (repeated := index_eqns.repeated_axes(producer.eqn)):
         varies = [axis not in repeated for axis in range(spread.ndim)]
-        return Factor(_readable(made.operands[0]), _runs(spread.shape, varies))
+        return Factor(_readable(producer.operands[0]), _runs(spread.shape, varies))
     if kind == "gather" and small.ndim == spread.ndim == 2:
-        gather = index_eqns.gather(made.eqn)
+        gather = index_eqns.gather(producer.eqn)
         if gather.indexed == (0,) and gather.kept == {1: 1} and small.shape[1] == spread.shape[1]:
             runs = tuple((size, True) for size in spread.shape)
-            return Factor(_readable(made.operands[0]), runs, gather, made.operands[1])
+            return Factor(_readable(producer.operands[0]), runs, gather, producer.operands[1])
     return None
 
 
@@ -144,26 +161,26 @@ def _of_each_byte(value: Value, roots: list[Value]) -> Any:
 
     That array is added to `roots`. It is `None` if the value is anything else.
     """
-    made, kind = value.made, history.kind(value)
+    producer, kind = value.producer, value.kind
     if value.is_lazy or not jnp.issubdtype((aval := jax.typeof(value.array)).dtype, jnp.integer):
         return None
     if not aval.shape:
         return None if isinstance(value.array, jax.core.Tracer) else value.array
-    if made and kind in index_eqns.RESHAPES and index_eqns.keeps_order(made.eqn):
-        return _of_each_byte(made.operands[0], roots)
+    if producer and kind in index_eqns.RESHAPES and index_eqns.keeps_order(producer.eqn):
+        return _of_each_byte(producer.operands[0], roots)
     if (
-        made
+        producer
         and kind in _BITWISE
-        and all(a.size in (1, aval.size) for a in equations.avals_of(made.eqn))
+        and all(a.size in (1, aval.size) for a in equations.avals_of(producer.eqn))
     ):
-        tables = [_of_each_byte(operand, roots) for operand in made.operands]
+        tables = [_of_each_byte(operand, roots) for operand in producer.operands]
         if any(table is None for table in tables):
             return None
         with (
             jax.core.eval_context(),
             jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         ):
-            return np.asarray(equations.bind(made.eqn, tables)[0])
+            return np.asarray(equations.bind(producer.eqn, tables)[0])
     roots.append(value)
     return np.arange(256, dtype=np.uint8).view(aval.dtype) if aval.dtype in dtypes.BYTES else None
 
@@ -172,7 +189,7 @@ def _stored(value: Value, bits: int, unsigned: bool) -> Coded | None:
     view, origin = value.best, value.origin
     first = len(view.cuts) - len(view.order)
     if view.order != list(range(first, len(view.cuts))) or view.span(first) != view.size:
-        view, origin = View.of(value.array, view.shape), "copy"
+        view, origin = Source(value.array).view(), "copy"
         if view.source.dtype not in _CODES:
             return None
     return Coded(view, bits, unsigned, origin)
@@ -180,8 +197,8 @@ def _stored(value: Value, bits: int, unsigned: bool) -> Coded | None:
 
 def _halves(value: Value) -> Coded | None:
     """Codes that were unpacked from the low and the high half of each byte in turn."""
-    assert value.made is not None
-    eqn, halves = value.made.eqn, value.made.operands
+    assert value.producer is not None
+    eqn, halves = value.producer.eqn, value.producer.operands
     shape = equations.avals_of(eqn)[-1].shape
     if len(halves) != 2 or shape[-1] != 2 or index_eqns.joined_axis(eqn) != len(shape) - 1:
         return None
@@ -203,27 +220,29 @@ def _halves(value: Value) -> Coded | None:
     return codes._replace(zero_point=zero_point if found[0, 0] else None)
 
 
-def recognized(value: Value) -> Coded | None:
-    """What `value` is computed from, if that is codes."""
-    value = _earliest(value)
+def recognized(value: Value, rounding: Any) -> Coded | None:
+    """What `value` is computed from, if that is codes. `rounding` is as for `is_precise`."""
+    value = _earliest(value, rounding)
     if value.is_lazy or not values.is_viewable(aval := jax.typeof(value.array)):
         return None
-    kind, operands = history.kind(value), value.made.operands if value.made else ()
+    kind, operands = value.kind, value.producer.operands if value.producer else ()
     if kind in ("stack", "concatenate") and (halves := _halves(value)):
         return halves
     if (dtype := value.best.source.dtype) in _CODES:
         return _stored(value, jnp.iinfo(dtype).bits, jnp.iinfo(dtype).min == 0)
     # Narrow integers might wrap around.
-    is_float = aval.dtype in dtypes.KERNEL_FLOATS
+    is_float = aval.dtype in dtypes.KERNEL_FLOATS and is_precise(aval.dtype, rounding)
     if not (kind in ("mul", "div", "sub") if is_float else kind == "sub" and aval.dtype == "int32"):
         return None
     for first, second in [operands, operands[::-1]][: 2 if kind == "mul" else 1]:
         if first.is_lazy or jax.typeof(first.array).shape != aval.shape:
             continue
-        # A product has one scale and one zero point, so the search ends within three steps.
-        if history.kind(_earliest(first)) in ("mul", "div", *["sub"] * (kind == "sub")):
+        # A product has one scale and one zero point, so the search ends within three calls.
+        if _earliest(first, rounding).kind in ("mul", "div", *["sub"] * (kind == "sub")):
             continue
-        if not (coded := recognized(first)) or not (factor := _factor(second, aval.shape)):
+        if not (coded := recognized(first, rounding)) or not (
+            factor := _factor(second, aval.shape)
+        ):
             continue
         if kind == "sub":
             return None if coded.zero_point else coded._replace(zero_point=factor)

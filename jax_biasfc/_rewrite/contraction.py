@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +12,13 @@ from jax import Array, lax
 from jax_biasfc._base import axes, dtypes, mesh_types
 from jax_biasfc._base.axes import STACK
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._ops import quantized_layer
 from jax_biasfc._primitive.int8_product import Int8Product
 from jax_biasfc._primitive.interleaved_product import InterleavedProduct, interleaving
 from jax_biasfc._primitive.product import Product
-from jax_biasfc._rewrite import packed, sources
-from jax_biasfc._rewrite.views import Cut, View
+from jax_biasfc._rewrite import packed
+from jax_biasfc._rewrite.sources import Source
+from jax_biasfc._rewrite.views import MemoryAxis, View
 from jax_biasfc._runtime import ffi, policy
 
 # The name of the ops that stand for a `dot_general`.
@@ -61,6 +62,11 @@ class _Letters(NamedTuple):
     sizes: dict[str, int]
 
 
+def known(count: Any) -> int:
+    """`explain` gives 0 for a count that is symbolic."""
+    return count if isinstance(count, int) else 0
+
+
 def _needs_kernel(x: Array, w: Array) -> bool:
     """Whether weights that are being calibrated must be read as they are, whatever the rows.
 
@@ -89,6 +95,10 @@ class Contraction:
     def __str__(self) -> str:
         return f"{self.x},{self.w}->{self.result}"
 
+    def multiplications(self, x_shape: Sequence[Any], w_shape: Sequence[Any]) -> int:
+        sizes = dict(zip(self.x + self.w, (*x_shape, *w_shape), strict=True))
+        return known(math.prod(sizes.values()))
+
     def roles(self, view: View) -> str:
         """For each cut: "k" if it is summed, "g" if it is a batch axis, and otherwise "n"."""
         roles = ["n"] * len(view.cuts)
@@ -99,8 +109,7 @@ class Contraction:
 
     def reading(self, view: View) -> Reading | None:
         """The best way to read `view` in place, if there is one."""
-        is_packed = isinstance(view.source, QuantizedWeights)
-        if is_packed:
+        if is_packed := view.source.is_packed:
             if (parts := packed.parted(view)) is None:
                 return None
             view = parts[0]
@@ -110,19 +119,21 @@ class Contraction:
             if 1 < size < extent and view.cuts[i].is_static:
                 equal_parts = view.split(i, math.gcd(extent, start, size))
                 candidates += [Reading(equal_parts, i + 1)] if equal_parts else []
-        possible = list(filter(self._fits_packed if is_packed else self._fits_floats, candidates))
+        fits = self._fits_packed if is_packed else self._fits_floats
+        possible = [r for r in candidates if self._spares_only_outputs(r) and fits(r)]
         cheap = [r for r in possible if view.size + self.shared >= _WANTED * r.entries]
         if cheap or not is_packed:
             return next(iter(cheap), None)
         return min(possible, key=lambda reading: reading.entries, default=None)
 
+    def _spares_only_outputs(self, reading: Reading) -> bool:
+        """What is read and not wanted can be dropped from the result, but not from a sum."""
+        pairs = list(zip(reading.view.cuts, self.roles(reading.view), strict=True))
+        return all(cut.is_whole or role == "n" for cut, role in pairs[reading.lead :])
+
     def _fits_floats(self, reading: Reading) -> bool:
         view, lead = reading
         roles = self.roles(view)
-        if any(
-            not cut.is_whole and roles[i] != "n" for i, cut in enumerate(view.cuts) if i >= lead
-        ):
-            return False
         if lead and view.cuts[lead - 1].is_whole:
             return False
         matrix = roles[lead:].rpartition("g")[2]
@@ -145,11 +156,7 @@ class Contraction:
         first_k = view.first_within(k)
         if not view.first_within(n * k) <= lead <= first_k:
             return False
-        if not packed.can_stack(view.source, view.span(lead) // k):
-            return False
-        if any(
-            not cut.is_whole and roles[i] != "n" for i, cut in enumerate(view.cuts) if i >= lead
-        ):
+        if not packed.can_stack(view.source.data, view.span(lead) // k):
             return False
         along_n, along_k = set(roles[lead:first_k]), set(roles[first_k:])
         return (along_n <= {"n"} and along_k <= {"k"}) or (along_n <= {"k"} and along_k <= {"n"})
@@ -196,31 +203,30 @@ class Contraction:
 
     def __call__(self, x: Array, b: Array | None, view: View) -> Array:
         if self.out_sharding is not None and not self._keeps_axes(view):
-            # Splitting and joining axes has no rule on an explicit mesh, so XLA shards these steps.
+            # Splitting and joining axes has no rule on an explicit mesh, so XLA shards them.
             names = mesh_types.axes_in(self.out_sharding)
             unsharded = dataclasses.replace(self, out_sharding=None)
             return mesh_types.untyped(unsharded, x, b, view, result_axes=lambda: names)
-        if isinstance(view.source, sources.Watched):
-            view = view.replace(source=view.source.array)
-            if _needs_kernel(x, view.source):
+        if view.source.is_watched:
+            view = view.replace(source=Source(view.source.data))
+            if _needs_kernel(x, view.source.data):
                 return dataclasses.replace(self, implementation="native")(x, b, view)
         if (reading := self.reading(view)) is None:
-            reading = Reading(view.compacted(sources.window(view, dtypes.FLOAT32)), 0)
+            reading = Reading(view.compacted(Source(view.source.window(view, dtypes.FLOAT32))), 0)
         view, lead = reading
         sizes = dict(zip(self.x + self.w, (*x.shape, *view.shape), strict=True))
         letters = self._letters(reading, x.shape)
-        is_packed = isinstance(view.source, QuantizedWeights)
-        y = (self._on_packed if is_packed else self._on_floats)(reading, letters, x, b)
+        y = (self._on_packed if view.source.is_packed else self._on_floats)(reading, letters, x, b)
         if reading.has_spare_outputs:
             cuts = dict(zip(letters.w, view.cuts[lead:], strict=True))
-            window = [cuts.get(a) or Cut.whole(letters.sizes[a]) for a in letters.result]
+            window = [cuts.get(a) or MemoryAxis.whole(letters.sizes[a]) for a in letters.result]
             y = View(None, tuple(window), ()).window(y)
         return lax.reshape(y, axes.shape_of(self.result, sizes))
 
     def _keeps_axes(self, view: View) -> bool:
         """Whether each axis of the source is one axis of the view, but for a pick from a stack."""
         return (
-            not sources.is_source(view.source)
+            not view.source.is_lazy
             and view.source.shape == view.extents
             and all(len(axis) == 1 for axis in view.axes)
             and all(cut.is_whole for cut in view.cuts[1:])
@@ -230,7 +236,7 @@ class Contraction:
     def _on_floats(self, reading: Reading, letters: _Letters, x: Array, b: Array | None) -> Array:
         op, types = self.op(reading, x)
         operands = {"x": lax.reshape(x, types["x"].shape)}
-        operands["w"] = lax.reshape(reading.view.source, types["w"].shape)
+        operands["w"] = lax.reshape(reading.view.source.data, types["w"].shape)
         if reading.lead:
             operands["index"] = reading.view.positions(reading.lead)
         if b is not None:
@@ -239,7 +245,7 @@ class Contraction:
         return op(**operands)[0]
 
     def _on_packed(self, reading: Reading, letters: _Letters, x: Array, b: Array | None) -> Array:
-        (view, lead), sizes, q = reading, letters.sizes, reading.view.source
+        (view, lead), sizes, q = reading, letters.sizes, reading.view.source.data
         depth, columns = axes.only(letters.w, letters.x), axes.without(letters.w, letters.x)
         rows = axes.without(letters.x, letters.stack + depth)
         roles, first_k = self.roles(view), view.first_within(q.shape[-1])

@@ -41,7 +41,12 @@ def _arrays(values: Sequence[Value]) -> list[Any]:
 
 def _behind(values: Sequence[Value]) -> list[Array]:
     """The arrays that a function must also be given to see through `values`, each once."""
-    found = [a for v in values for a in jax.tree.leaves((v.direct, v.stored)) if a is not v.array]
+    found = [
+        a
+        for v in values
+        for a in jax.tree.leaves((v.differentiable_view, v.storage_view))
+        if a is not v.array
+    ]
     return list({id(array): array for array in found}.values())
 
 
@@ -67,7 +72,9 @@ def _traced(
 
 def _jit(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     # It may place its arguments anew, which a view of an array would go behind.
-    values = [v if v.is_lazy else v.replace(direct=None, stored=None) for v in operands]
+    values = [
+        v if v.is_lazy else v.replace(differentiable_view=None, storage_view=None) for v in operands
+    ]
     function = _traced(inside, jax_compat.functions(eqn)[0], values)
     return call_eqns.rebind_jit(eqn, function, _behind(values), _arrays(values))
 
@@ -78,19 +85,26 @@ def _custom_rule(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[A
     taken = call_eqns.custom_rule_arguments(eqn)
     # Derivatives follow the rules, so no view may offer them another way.
     values = [operands[i] for i in taken]
-    values = [v.replace(direct=None, stored=v.stored or v.direct) for v in values]
+    values = [
+        v.replace(differentiable_view=None, storage_view=v.storage_view or v.differentiable_view)
+        for v in values
+    ]
     avals = [eqn.invars[i].aval for i in taken]
     function = _traced(inside, jax_compat.functions(eqn)[0], values, avals)
     return call_eqns.rebind_custom_rule(eqn, function, _behind(values), arrays)
 
 
 def _checkpoint(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-    slices = [i for i, v in enumerate(operands) if v.stored and v.stored.is_sliced]
+    slices = [i for i, v in enumerate(operands) if v.storage_view and v.storage_view.is_sliced]
     # The barrier would keep alive the operands that go unused, so they lose their views. A slice of
     # a stack goes around it instead: to copy one out of a bf16 stack, XLA widens all of that.
     if call_eqns.is_behind_barrier(eqn):
         operands = [
-            v if v.is_lazy else v.replace(direct=None, stored=v.stored if i in slices else None)
+            v
+            if v.is_lazy
+            else v.replace(
+                differentiable_view=None, storage_view=v.storage_view if i in slices else None
+            )
             for i, v in enumerate(operands)
         ]
     function = _traced(inside, jax_compat.functions(eqn)[0], operands)
@@ -132,15 +146,15 @@ def _scan(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
     scan = jax_compat.scan(eqn)
     avals = [var.aval for var in jax_compat.opened(scan.body)[0].invars]
     values = _in_loop(inside, operands, scan.carried)
-    for i in scan.sliced:  # Each step takes its own slice, so nothing is summed over the steps.
+    for i in scan.sliced:  # Each iteration takes its own slice, so no gradients are summed.
         values[i] = operands[i] if scan.length != 0 else Value(inside.array(i))
 
-    def body(carry: list[Any], step: tuple[Array, list[Any]]) -> Any:
-        inputs, (index, slices) = list(values), step
+    def body(carry: list[Any], taken: tuple[Array, list[Any]]) -> Any:
+        inputs, (index, slices) = list(values), taken
         for i, array in zip(scan.carried, carry, strict=True):
             inputs[i] = values[i] if values[i].is_lazy else Value(array)
         for i, array in zip(scan.sliced, slices, strict=True):
-            inputs[i] = values[i].step(array, index, avals[i])
+            inputs[i] = values[i].scanned(array, index, avals[i])
         results = inside.run(scan.body, inputs)
         return results[: len(carry)], results[len(carry) :]
 
@@ -165,7 +179,12 @@ def _shard_map(inside: Inside, eqn: JaxprEqn, operands: list[Value]) -> list[Arr
     def body(arrays: list[Any], views: list[Any]) -> list[Array]:
         inputs = [
             Value(
-                array, None, part and part.local(view), sharded.origin(value, part), value.is_fixed
+                array,
+                None,
+                part and part.local(view),
+                sharded.origin(value, part),
+                value.is_fixed,
+                path=value.path,
             )
             for array, view, part, value in zip(arrays, views, parts, operands, strict=True)
         ]

@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 
 from jax_biasfc._base import mesh_types
-from jax_biasfc._rewrite import products, report, shortcut, sources
+from jax_biasfc._rewrite import products, report, shortcut
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.views import View
 
@@ -18,7 +18,7 @@ class _Read:
 
     def __call__(self, _: None, __: None, view: View) -> Array:
         def read(view: View) -> Array:
-            return view.arranged(sources.window(view))
+            return view.arranged(view.source.window(view))
 
         if self.out_sharding is None:
             return read(view)
@@ -32,10 +32,10 @@ def read(view: View, aval: Any, user: str | None) -> tuple[Array, Outcome | None
 
     `user` names the primitive that needs it, and is `None` if XLA is expected to drop it.
     """
-    outcome, is_rows = None, sources.is_rows(view)
-    if user and isinstance(view.source, sources.Watched):
-        view.source.watcher.lookup(view, [0], True) if is_rows else view.source.watcher.whole()
-    elif user and not is_rows:
+    outcome = None
+    if user:
+        view.source.note_copy(view)
+    if user and view.source.is_packed and not view.source.is_rows(view):
         reason = f"{user} needs the weights as an array"
         fields = products.stored_as(view)
         outcome = Outcome(user, "-", report.describe(aval), False, reason, copied=True, **fields)

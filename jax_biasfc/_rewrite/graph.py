@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jax_biasfc._base import call_eqns, jax_compat
+from jax_biasfc._base import call_eqns, equations, jax_compat
 from jax_biasfc._rewrite.values import FOLLOWED
 
 
@@ -42,7 +42,7 @@ class Graph:
     def only_user(self, eqn: JaxprEqn, kind: str) -> JaxprEqn | None:
         """The one equation that uses the result of `eqn`, if it is of this kind."""
         user, *others = self.users[eqn.outvars[0]] or [None]
-        return user if user and not others and jax_compat.kind(user) == kind else None
+        return user if user and not others and equations.understood_kind(user) == kind else None
 
     def root(self, atom: Any) -> Any:
         """What `atom` was before it was converted, rearranged and sliced."""
@@ -76,7 +76,7 @@ def returned_arguments(function: Any) -> dict[int, int]:
 
 def returned_operands(eqn: JaxprEqn) -> dict[int, int]:
     """The same for an equation. Frameworks pass all of a model's state in and out of each call."""
-    kind = jax_compat.kind(eqn)
+    kind = equations.understood_kind(eqn)
     if kind in ("jit", "checkpoint"):
         return returned_arguments(jax_compat.functions(eqn)[0])
     if kind == "cond":

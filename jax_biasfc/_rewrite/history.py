@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax_biasfc._base import axes, dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._rewrite import values
 from jax_biasfc._rewrite.contraction import Contraction
-from jax_biasfc._rewrite.values import Made, Value
+from jax_biasfc._rewrite.values import Producer, Value
 from jax_biasfc._rewrite.views import View
 
 
@@ -32,10 +32,6 @@ class Past(NamedTuple):
         return all(old == new or values.widens(old, new) for old, new in self.converts)
 
 
-def kind(value: Value) -> str | None:
-    return jax_compat.kind(value.made.eqn) if value.made else None
-
-
 def past(
     value: Value, through: Sequence[str] = values.REARRANGING, until: Any = None
 ) -> Past | None:
@@ -43,20 +39,20 @@ def past(
 
     Only equations of the kinds in `through` are undone, and no convert to the type `until`.
     """
-    steps: list[Made] = []
-    while value.made and kind(value) in through and not value.is_lazy:
-        if kind(value) in index_eqns.RESHAPES and not index_eqns.keeps_order(value.made.eqn):
+    undone: list[Producer] = []
+    while value.producer and value.kind in through and not value.is_lazy:
+        if value.kind in index_eqns.RESHAPES and not index_eqns.keeps_order(value.producer.eqn):
             break
-        old, *_, new = (aval.dtype for aval in equations.avals_of(value.made.eqn))
+        old, *_, new = (aval.dtype for aval in equations.avals_of(value.producer.eqn))
         if until is not None and old != new == until:
             break
-        steps.append(value.made)
-        value = value.made.operands[0]
+        undone.append(value.producer)
+        value = value.producer.operands[0]
     if value.is_lazy or not values.is_viewable(aval := jax.typeof(value.array)):
         return None
     view: View | None = View.of(None, aval.shape)
     converts = []
-    for eqn, operands, position in ((s.eqn, s.operands, s.position) for s in reversed(steps)):
+    for eqn, operands, position in ((s.eqn, s.operands, s.position) for s in reversed(undone)):
         if view is None:
             break
         if jax_compat.kind(eqn) == "convert_element_type":
@@ -80,14 +76,15 @@ def are_equal(a: Value, b: Value) -> bool:
     """Whether they are the same array, or were computed alike from arrays that are."""
     if a.is_lazy or b.is_lazy or a.array is b.array:
         return a.array is b.array and not a.is_lazy
-    if a.made is None or b.made is None:
+    if a.producer is None or b.producer is None:
         is_known = not any(isinstance(v.array, jax.core.Tracer) for v in (a, b))
         types = jax.typeof(a.array), jax.typeof(b.array)
         return is_known and types[0] == types[1] and not types[0].shape and bool(a.array == b.array)
     return (
-        a.made.position == b.made.position
-        and equations.do_the_same(a.made.eqn, b.made.eqn)
-        and all(map(are_equal, a.made.operands, b.made.operands))
+        a.producer.position == b.producer.position
+        and len(a.producer.operands) == len(b.producer.operands)
+        and equations.do_the_same(a.producer.eqn, b.producer.eqn)
+        and all(map(are_equal, a.producer.operands, b.producer.operands))
     )
 
 
@@ -141,10 +138,14 @@ def in_stored_order(array: Array, view: View) -> Array:
 
 def reshaped(value: Value, shape: Sequence[int]) -> Value:
     """What the walker would make of a reshape."""
-    direct, stored = (view and view.reshaped(shape) for view in (value.direct, value.stored))
+    direct, stored = (
+        view and view.reshaped(shape) for view in (value.differentiable_view, value.storage_view)
+    )
     array = lax.reshape(value.array, shape)
     direct = direct or value.differentiable.reshaped(shape)
-    return value.replace(array=array, direct=direct, stored=stored, made=None)
+    return value.replace(
+        array=array, differentiable_view=direct, storage_view=stored, producer=None
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -10,9 +10,11 @@ from jax_biasfc._rewrite.graph import Graph
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import Value
 
+_Match = TypeVar("_Match")
+
 
 class Site(NamedTuple):
-    """Equations that a pattern has matched."""
+    """Equations that a pattern is shown."""
 
     eqns: Sequence[JaxprEqn]  # in the order of the jaxpr
     graph: Graph
@@ -21,21 +23,28 @@ class Site(NamedTuple):
 
 
 class Emitted(NamedTuple):
-    """The walker runs those of the matched equations that are still needed for other results."""
+    """The walker runs those of the site's equations that are still needed for other results."""
 
     results: Mapping[Var, Value]
-    outcomes: Sequence[Outcome] = ()  # for `explain`
+    outcome: Outcome | None = None  # for `explain`
+    weights: Value | None = None  # whose path `explain` gives
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pattern:
-    kinds: tuple[str, ...]  # the equations that it starts from, by `jax_compat.kind`
-    # The equations to take together, before or after that one, judged from the jaxpr alone. They
-    # are put off until the last of them, and are no match if anything needs one of them sooner.
-    match: Callable[[Graph, JaxprEqn], Sequence[JaxprEqn]] = lambda graph, eqn: [eqn]
-    works_alone: bool = True  # whether it is then shown the first equation by itself
-    # Runs under the trace, and computes their results another way. `None` leaves them to the
-    # patterns after this one.
-    emit: Callable[[Site], Emitted | None]
+class Pattern(Generic[_Match]):
+    """`match` and `emit` decline by returning their reason, and the next pattern is asked."""
+
+    name: str
+    kinds: tuple[str, ...]  # the equations that it starts from, if those are understood
+    # The equations to take together, judged from the jaxpr alone. They are put off until the last
+    # of them. If anything needs one of them sooner, the pattern is shown the first by itself.
+    span: Callable[[Graph, JaxprEqn], Sequence[JaxprEqn]] = lambda graph, eqn: [eqn]
+    # What `emit` needs to know, or `None` if the site is nothing like this pattern.
+    match: Callable[[Site], _Match | str | None]
+    emit: Callable[[Site, _Match], Emitted | str]  # computes the results another way
     # The walker enters a function that holds one of `kinds`, if this is true of some operand.
     wants: Callable[[Value], bool] | None = None
+
+    def apply(self, site: Site) -> Emitted | str | None:
+        found = self.match(site)
+        return found if found is None or isinstance(found, str) else self.emit(site, found)

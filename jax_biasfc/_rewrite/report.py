@@ -31,6 +31,8 @@ class Outcome(NamedTuple):
     nbytes: int = 0
     format: str = ""
     copied: bool = False
+    weights: str = ""  # their path among the arguments, if that is known
+    multiplications: int = 0  # of one call; 0 if a size is symbolic
 
 
 class _Fields(NamedTuple):

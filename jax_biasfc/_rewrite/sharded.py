@@ -8,10 +8,8 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_biasfc._base import mesh_types
-from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._rewrite import packed
 from jax_biasfc._rewrite.values import Value
-from jax_biasfc._rewrite.views import Cut, View
+from jax_biasfc._rewrite.views import MemoryAxis, View
 
 
 class Part(NamedTuple):
@@ -25,7 +23,11 @@ class Part(NamedTuple):
         """One device's part, from `view` as that device was given it."""
         cuts = list(view.cuts)
         for i, (names, is_split) in self.splits.items():
-            cuts[i] = Cut(1, 0, 1) if is_split else Cut(cuts[i].extent, lax.axis_index(names), 1)
+            cuts[i] = (
+                MemoryAxis(1, 0, 1)
+                if is_split
+                else MemoryAxis(cuts[i].extent, lax.axis_index(names), 1)
+            )
         kept = [i for i, cut in enumerate(cuts) if cut.extent > 1]
         axes = tuple(
             tuple(kept.index(i) for i in axis if i not in self.splits) for axis in view.axes
@@ -35,7 +37,7 @@ class Part(NamedTuple):
 
 def part_of(value: Value, spec: PartitionSpec, mesh: Any) -> Part | None:
     """How the view behind `value` is shared out, or `None` if it has none that can be."""
-    view = value.stored or value.direct
+    view = value.storage_view or value.differentiable_view
     if view is None or spec.unreduced or spec.reduced or (mesh.explicit_axes and not value.is_lazy):
         return None
     names = mesh_types.axes_in(NamedSharding(mesh, spec))
@@ -49,22 +51,17 @@ def part_of(value: Value, spec: PartitionSpec, mesh: Any) -> Part | None:
         assert view is not None
 
     source, splits = view.source, {}
-    is_packed = isinstance(source, QuantizedWeights)
     along: list[Any] = [()] * len(source.shape)
     spans = [math.prod(source.shape[axis:]) for axis in range(len(source.shape))]
     for axis, count in counts.items():
         i = view.axes[axis][0]
         same = [a for a, span in enumerate(spans) if span == view.span(i)]
         same = [a for a in same if source.shape[a] % count == 0]
-        is_split = bool(same) and (not is_packed or packed.can_shard(source, same[0], count))
+        is_split = bool(same) and source.can_shard(same[0], count)
         if is_split:
             along[same[0]] = names[axis]
         splits[i] = names[axis], is_split
-    if is_packed:
-        leaves = packed.specs(source, along, mesh)
-    else:
-        leaves = jax.tree.map(lambda _: mesh_types.named(mesh, along).spec, source)
-    specs = jax.tree.map(lambda _: PartitionSpec(), view).replace(source=leaves)
+    specs = jax.tree.map(lambda _: PartitionSpec(), view).replace(source=source.specs(along, mesh))
     if mesh.explicit_axes:
         view = jax.tree.map(jax.sharding.reshard, view, specs)
     return Part(view, specs, splits)
@@ -73,5 +70,7 @@ def part_of(value: Value, spec: PartitionSpec, mesh: Any) -> Part | None:
 def origin(value: Value, part: Part | None) -> Any:
     """Weights whose view stays outside arrive as a copy."""
     return (
-        "copy" if value.origin and part is None and (value.stored or value.direct) else value.origin
+        "copy"
+        if value.origin and part is None and (value.storage_view or value.differentiable_view)
+        else value.origin
     )

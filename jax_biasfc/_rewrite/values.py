@@ -18,6 +18,7 @@ from jax_biasfc._base import (
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._base.equations import avals_of
 from jax_biasfc._rewrite import sources
+from jax_biasfc._rewrite.sources import Source
 from jax_biasfc._rewrite.views import View
 
 REARRANGING = ("transpose", "convert_element_type", "stop_gradient", *index_eqns.RESHAPES)
@@ -44,7 +45,7 @@ def is_viewable(aval: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Made:
+class Producer:
     """The equation that computed a value, which `history` looks back through."""
 
     eqn: JaxprEqn
@@ -59,11 +60,11 @@ class Made:
 class Value:
     """A value of the traced function, and the cheaper ways to read it."""
 
-    array: Any  # `None` for weights of `sources`, which become an array only if a use needs one
+    array: Any  # `None` for lazy weights, which become an array only if a use needs one
     # From before it was transposed, reshaped or widened. Derivatives may be taken through it.
-    direct: View | None = None
+    differentiable_view: View | None = None
     # From still earlier, such as before it was sliced out of a stack. It is only ever read.
-    stored: View | None = None
+    storage_view: View | None = None
     # For `explain`: "given" is an argument, and "copy" was computed from one, entry by entry.
     # Anything else counts as an activation.
     origin: Literal["given", "copy"] | None = dataclasses.field(default=None, metadata=_STATIC)
@@ -71,15 +72,17 @@ class Value:
     # read as a stack: a kernel that reads an array which is yet to be updated makes XLA copy it.
     is_fixed: bool = dataclasses.field(default=False, metadata=_STATIC)
     # It refers to arrays of the present function, so it never enters a loop, a branch or a rule.
-    made: Made | None = dataclasses.field(default=None, metadata=_STATIC)
+    producer: Producer | None = dataclasses.field(default=None, metadata=_STATIC)
+    # For `explain`: the path of the argument that it is, or was copied from. Otherwise empty.
+    path: str = dataclasses.field(default="", metadata=_STATIC)
 
     @classmethod
-    def given(cls, argument: Any) -> Self:
-        if not sources.is_source(argument):
-            return cls(argument, origin="given", is_fixed=True)
-        if 0 in argument.shape:
-            return cls(jax.numpy.zeros(argument.shape, argument.dtype))
-        return cls(None, stored=sources.view_of(argument), origin="given", is_fixed=True)
+    def given(cls, argument: Any, path: str = "") -> Self:
+        if not (source := sources.of(argument)).is_lazy:
+            return cls(argument, origin="given", is_fixed=True, path=path)
+        if 0 in source.shape:
+            return cls(jax.numpy.zeros(source.shape, source.dtype))
+        return cls(None, storage_view=source.view(), origin="given", is_fixed=True, path=path)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -90,35 +93,43 @@ class Value:
 
     @property
     def differentiable(self) -> View:
-        return self.direct or View.of(self.array, jax.typeof(self.array).shape)
+        return self.differentiable_view or Source(self.array).view()
 
     @property
     def best(self) -> View:
-        return self.stored or self.differentiable
+        return self.storage_view or self.differentiable
+
+    @property
+    def kind(self) -> str | None:
+        """That of the equation which computed it, if that is known and understood."""
+        return equations.understood_kind(self.producer.eqn) if self.producer else None
 
     def note_read(self) -> None:
-        if self.made and self.made.on_read:
-            self.made.on_read()
+        if self.producer and self.producer.on_read:
+            self.producer.on_read()
 
     def shared(self) -> Self:
         """The value as several users see it, whose gradients must be summed in its own type."""
-        if self.direct is None or not self.direct.casts:
+        if self.differentiable_view is None or not self.differentiable_view.casts:
             return self
-        return self.replace(direct=None, stored=self.best)
+        return self.replace(differentiable_view=None, storage_view=self.best)
 
     def constant(self) -> Self:
-        """The value as every step of a loop sees it."""
+        """The value as every iteration of a loop sees it."""
         value = self.shared().replace(is_fixed=True)
-        if (view := value.direct) is None or mesh_types.mesh_of(view.source).explicit_axes:
+        if (view := value.differentiable_view) is None or mesh_types.mesh_of(
+            view.source.data
+        ).explicit_axes:
             return value
-        # If it were reshaped inside the loop, a gradient might save a copy for each step.
-        return value.replace(direct=view.replace(source=lax.reshape(view.source, view.extents)))
+        # If it were reshaped inside the loop, a gradient might save a copy for each iteration.
+        source = Source(lax.reshape(view.source.data, view.extents))
+        return value.replace(differentiable_view=view.replace(source=source))
 
-    def step(self, array: Array | None, index: Array, aval: Any) -> "Value":
+    def scanned(self, array: Array | None, index: Array, aval: Any) -> "Value":
         """The slice `array` that a scan takes of this value, and whose type is `aval`."""
         has_view = self.is_lazy or (is_viewable(jax.typeof(self.array)) and aval.ndim > 1)
         view = self.best.picked(0, index) if has_view else None
-        return Value(array, None, view, self.origin, is_fixed=True)
+        return Value(array, None, view, self.origin, is_fixed=True, path=self.path)
 
 
 def _is_matrix(aval: Any) -> bool:
@@ -141,7 +152,9 @@ def rearranged(eqn: JaxprEqn, view: View) -> View | None:
     if name != "convert_element_type" or operand.dtype == result.dtype:
         return view
     # Products read packed weights as float32, whatever type the function computes in.
-    is_lazy = sources.is_source(view.source) and result.dtype in dtypes.KERNEL_FLOATS
+    is_lazy = (
+        view.source is not None and view.source.is_lazy and result.dtype in dtypes.KERNEL_FLOATS
+    )
     if is_lazy or (widens(operand.dtype, result.dtype) and not index_eqns.reshards(eqn)):
         return view.replace(casts=(*view.casts, result.dtype))
     return None
@@ -162,55 +175,68 @@ def slices(eqn: JaxprEqn, view: View, starts: Sequence[Value]) -> list[View | No
 
 def follow_lazily(eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
     """The results of an equation on a lazy value, if none of them needs an array."""
-    name, (first, *others) = jax_compat.kind(eqn), operands
+    name, (first, *others) = equations.understood_kind(eqn), operands
     if name not in FOLLOWED or not first.is_lazy or (others and name != "dynamic_slice"):
         return None
     is_slice = name in index_eqns.SLICES
     views = slices(eqn, first.best, others) if is_slice else [rearranged(eqn, first.best)]
-    return [first.replace(stored=view) for view in views] if all(views) else None
+    return [first.replace(storage_view=view) for view in views] if all(views) else None
+
+
+def path_of_largest(operands: Sequence[Any], avals: Sequence[Any]) -> str:
+    """Scales, indices and masks are smaller than the weights that they belong to."""
+    pairs = zip(operands, avals, strict=False)
+    sizes = {value.path: aval.size for value, aval in pairs if value.path and is_viewable(aval)}
+    return max(sizes, key=sizes.__getitem__, default="")
 
 
 def follow(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -> list[Value]:
     """The values of an equation that has been run, with their history and surviving views."""
-    first = operands[0].made if operands and jax_compat.kind(eqn) in MOVING else None
+    first = operands[0].producer if operands and jax_compat.kind(eqn) in MOVING else None
+    path = path_of_largest(operands, avals_of(eqn))
     return [
-        value.replace(made=Made(eqn, operands, i, first.on_read if first else None))
+        value.replace(
+            producer=Producer(eqn, operands, i, first.on_read if first else None),
+            path=path if value.origin else "",
+        )
         for i, value in enumerate(_followed(eqn, operands, results))
     ]
 
 
 def _followed(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Array]) -> list[Value]:
-    name = jax_compat.kind(eqn)
+    name = equations.understood_kind(eqn)
     if name not in FOLLOWED or not is_viewable(eqn.invars[0].aval) or operands[0].is_lazy:
         return [Value(y, origin=_origin(eqn, operands, y)) for y in results]
     first = operands[0]
     if name in index_eqns.SLICES:
-        is_updated = first.made and jax_compat.kind(first.made.eqn) in index_eqns.UPDATES
-        is_stack = first.is_fixed or is_updated or first.stored
+        is_updated = first.producer and jax_compat.kind(first.producer.eqn) in index_eqns.UPDATES
+        is_stack = first.is_fixed or is_updated or first.storage_view
         is_followed = is_stack and _may_be_weights(eqn.outvars[0].aval)
         views = slices(eqn, first.best, operands[1:]) if is_followed else [None] * len(results)
         return [
-            first.replace(array=y, direct=None, stored=view)
+            first.replace(array=y, differentiable_view=None, storage_view=view)
             if view
             else Value(y, origin=first.origin and "copy")
             for y, view in zip(results, views, strict=True)
         ]
     if name in index_eqns.MARKS:
         # The others say where or whether an array is kept, which a view would go behind.
-        stored = (first.stored or first.direct) if name == "pvary" else None
+        stored = (first.storage_view or first.differentiable_view) if name == "pvary" else None
         if len(results) > 1:
             return [Value(y) for y in results]
-        is_copy = first.origin and not stored and (first.stored or first.direct)
+        is_copy = first.origin and not stored and (first.storage_view or first.differentiable_view)
         return [
             Value(results[0], None, stored, "copy" if is_copy else first.origin, first.is_fixed)
         ]
-    stored = first.stored and rearranged(eqn, first.stored)
+    stored = first.storage_view and rearranged(eqn, first.storage_view)
     direct = rearranged(eqn, first.differentiable)
     if direct and name == "stop_gradient":
-        direct = first.direct and direct.replace(source=lax.stop_gradient(direct.source))
-    elif not (stored or (direct and not first.stored)):
+        direct = first.differentiable_view and direct.replace(
+            source=lax.stop_gradient(direct.source)
+        )
+    elif not (stored or (direct and not first.storage_view)):
         return [Value(results[0], direct, None, _origin(eqn, operands, results[0]), first.is_fixed)]
-    return [first.replace(array=results[0], direct=direct, stored=stored)]
+    return [first.replace(array=results[0], differentiable_view=direct, storage_view=stored)]
 
 
 def _origin(eqn: JaxprEqn, operands: Sequence[Value], result: Array) -> Literal["copy"] | None:

@@ -18,7 +18,7 @@ from jax_biasfc._base import dtypes
 from jax_biasfc._base.dtypes import DType
 
 
-class Cut(NamedTuple):
+class MemoryAxis(NamedTuple):
     """One axis of the source's memory, of which `size` entries from `start` on are taken."""
 
     extent: int
@@ -47,8 +47,8 @@ def _after(first: Any, offset: Any) -> Any:
 class View:
     """A pytree, whose leaves are the source's and the starts that are traced."""
 
-    source: Any  # an array, or weights in a form of `sources`
-    cuts: tuple[Cut, ...]  # from major to minor. None has an extent of 1.
+    source: Any  # a `Source`, or `None` for the arrangement alone
+    cuts: tuple[MemoryAxis, ...]  # from major to minor. None has an extent of 1.
     axes: tuple[tuple[int, ...], ...]  # each axis's cuts, from major to minor. None has size 1.
     casts: tuple[DType, ...] = ()  # the types that the entries have been converted to, in turn
 
@@ -56,7 +56,7 @@ class View:
     def of(cls, source: Any, shape: Sequence[int]) -> Self:
         numbers = itertools.count()
         axes = tuple(() if size == 1 else (next(numbers),) for size in shape)
-        return cls(source, tuple(Cut.whole(size) for size in shape if size != 1), axes)
+        return cls(source, tuple(MemoryAxis.whole(size) for size in shape if size != 1), axes)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -93,7 +93,7 @@ class View:
     def transposed(self, permutation: Sequence[int]) -> Self:
         return self.replace(axes=tuple(self.axes[axis] for axis in permutation))
 
-    def _recut(self, old: range, new: Sequence[Cut]) -> Self:
+    def _recut(self, old: range, new: Sequence[MemoryAxis]) -> Self:
         """Replaces the cuts in `old`, which are neighbours in one axis or are in none."""
         shift, listed = len(new) - len(old), [i for i in old if self.cuts[i].size > 1]
         fresh = [old.start + i for i, cut in enumerate(new) if cut.size > 1]
@@ -116,9 +116,15 @@ class View:
         if extent % minor or not (cut.is_static or size == 1):
             return None
         if size == 1 or start % minor + size <= minor:
-            parts = Cut(extent // minor, start // minor, 1), Cut(minor, start % minor, size)
+            parts = (
+                MemoryAxis(extent // minor, start // minor, 1),
+                MemoryAxis(minor, start % minor, size),
+            )
         elif start % minor == 0 and size % minor == 0:
-            parts = Cut(extent // minor, start // minor, size // minor), Cut.whole(minor)
+            parts = (
+                MemoryAxis(extent // minor, start // minor, size // minor),
+                MemoryAxis.whole(minor),
+            )
         else:
             return None
         return self._recut(range(i, i + 1), parts)
@@ -141,7 +147,7 @@ class View:
         for i, j in itertools.pairwise(self.axes[axis]):
             major, minor = self.cuts[i], self.cuts[j]
             if j == i + 1 and minor.is_whole and major.is_static:
-                joined = Cut(*(number * minor.extent for number in major))
+                joined = MemoryAxis(*(number * minor.extent for number in major))
                 return self._recut(range(i, j + 1), [joined])._joined(axis)
         return self
 
@@ -175,13 +181,17 @@ class View:
     def _narrowed(self, axis: int, start: Any, size: int) -> Self | None:
         i, *minor = self.axes[axis]
         extent, first, _ = self.cuts[i]
-        step = math.prod(self.cuts[j].size for j in minor)
-        if step == 1 or (isinstance(start, int) and start % step == 0 and size % step == 0):
-            cut = Cut(extent, _after(first, start // step if step > 1 else start), size // step)
+        stride = math.prod(self.cuts[j].size for j in minor)
+        if stride == 1 or (isinstance(start, int) and start % stride == size % stride == 0):
+            cut = MemoryAxis(
+                extent, _after(first, start // stride if stride > 1 else start), size // stride
+            )
             return self._recut(range(i, i + 1), [cut])
-        if size == 1 or (isinstance(start, int) and start % step + size <= step):
-            view = self._recut(range(i, i + 1), [Cut(extent, _after(first, start // step), 1)])
-            return view.sliced(axis, start % step, size)
+        if size == 1 or (isinstance(start, int) and start % stride + size <= stride):
+            view = self._recut(
+                range(i, i + 1), [MemoryAxis(extent, _after(first, start // stride), 1)]
+            )
+            return view.sliced(axis, start % stride, size)
         return None
 
     def picked(self, axis: int, index: Any) -> Self | None:
@@ -213,16 +223,16 @@ class View:
         sizes = [cut.size for cut in self.cuts]
         return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
 
-    def compacted(self, window: Any) -> Self:
-        """The same values, with the taken entries as their source."""
+    def compacted(self, source: Any) -> Self:
+        """The same values, in a source that holds just the taken entries."""
         kept = [i for i, cut in enumerate(self.cuts) if cut.size > 1]
-        cuts = tuple(Cut.whole(self.cuts[i].size) for i in kept)
+        cuts = tuple(MemoryAxis.whole(self.cuts[i].size) for i in kept)
         axes = tuple(tuple(map(kept.index, axis)) for axis in self.axes)
-        return self.replace(source=window, cuts=cuts, axes=axes)
+        return self.replace(source=source, cuts=cuts, axes=axes)
 
     def arranged(self, window: Array) -> Array:
         """The value itself, from its taken entries."""
-        compact = self.compacted(window)
+        compact = self.compacted(None)
         array = window.reshape(compact.extents).transpose(compact.order).reshape(self.shape)
         return self.cast(array)
 

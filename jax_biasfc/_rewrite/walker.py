@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -13,49 +14,55 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_biasfc._base import call_eqns, equations, jax_compat
 from jax_biasfc._primitive.op import op_p
-from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import control_flow, copies, graph, products, report, sources, values
 from jax_biasfc._rewrite.chains.nodes import mark_p, marked
 from jax_biasfc._rewrite.chains.primitive import run_marked
 from jax_biasfc._rewrite.graph import Graph
-from jax_biasfc._rewrite.pattern import Pattern, Site
+from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.patterns import PATTERNS, calls, dense
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.shortcut import shortcut_p
 from jax_biasfc._rewrite.values import Value
 
-# A step is equations that one pattern has matched, with the patterns that are left if it declines.
-_Step = tuple[Sequence[JaxprEqn], Sequence[Pattern]]
+# Equations that one pattern spans, with the patterns to offer them to, that one first.
+_Offer = tuple[Sequence[JaxprEqn], Sequence[Pattern[Any]]]
+_log = logging.getLogger("jax_biasfc.patterns")
 
 
-def _steps(whole: Graph, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern]) -> list[_Step]:
-    """`eqns` in the order to run them. The first pattern of each step is the one that matched."""
+def _offers(
+    whole: Graph, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern[Any]]
+) -> list[_Offer]:
+    """`eqns` in the order to run them."""
     free, ending_in = set(eqns), {}
     for rank, pattern in enumerate(patterns):
         for eqn in eqns:
-            if eqn in free and jax_compat.kind(eqn) in pattern.kinds:
-                matched = sorted(pattern.match(whole, eqn), key=whole.position.__getitem__)
-                if not (free.issuperset(matched) and (not matched or whole.can_wait(matched))):
-                    matched = [eqn] * pattern.works_alone
-                if matched:
-                    free.difference_update(matched)
-                    ending_in[matched[-1]] = matched, patterns[rank:]
+            if (
+                eqn in free
+                and jax_compat.kind(eqn) in pattern.kinds
+                and equations.is_understood(eqn)
+            ):
+                span = sorted(pattern.span(whole, eqn), key=whole.position.__getitem__)
+                span = span if free.issuperset(span) and whole.can_wait(span) else [eqn]
+                free.difference_update(span)
+                ending_in[span[-1]] = span, patterns[rank:]
     return [ending_in.get(eqn, ([eqn], ())) for eqn in eqns if eqn in free or eqn in ending_in]
 
 
 def _left_alone(eqn: JaxprEqn, reason: str) -> Outcome | None:
-    """What `explain` says of an equation that no pattern has seen, if it is a product."""
-    kind, avals = jax_compat.kind(eqn), equations.avals_of(eqn)[: len(eqn.invars)]
+    """What `explain` says of an equation that no pattern has taken, if it is a product."""
+    kind = jax_compat.kind(eqn)
     if eqn.primitive is shortcut_p:
         return eqn.params["routes"].outcome
-    if eqn.primitive is op_p and isinstance(eqn.params["op"], Product):
-        return calls.outcome_of(eqn.params["op"], avals)
+    if op := calls.product_of(eqn):
+        return calls.outcome_of(op, [atom.aval for atom in eqn.invars])
     if kind == "dot_general":
-        spec = "{},{}->{}".format(*dense.letters_of(eqn))
-        return products.left_alone(spec, avals[0], avals[1], None, reason)
-    if kind == "ragged_dot":
-        return products.left_alone(kind, avals[0], avals[1], None, reason)
-    return None
+        return products.unseen("{},{}->{}".format(*dense.letters_of(eqn)), eqn, reason)
+    return products.unseen(kind, eqn, reason) if kind == "ragged_dot" else None
+
+
+def _path_of_weights(eqn: JaxprEqn, operands: Sequence[Value]) -> str:
+    """The first operand of a product is `x`."""
+    return values.path_of_largest(operands[1:], equations.avals_of(eqn)[1:])
 
 
 class _Frame:
@@ -65,6 +72,7 @@ class _Frame:
         self.jaxpr, consts = jax_compat.opened(function)
         self.graph = Graph(self.jaxpr)
         self.reported: set[JaxprEqn] = set()  # equations that a pattern has spoken for
+        self.declined: dict[JaxprEqn, str] = {}  # why the first pattern that came close declined
         self._values: dict[Var, Value] = {}
         variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
         self.write(zip(variables, [*map(Value.given, consts), *inputs], strict=True))
@@ -83,17 +91,19 @@ class Walker:
 
     rows: list[report.Row] | None = None  # `explain` passes a list to fill
     marks: bool = False  # whether the results are marked, so that chains may compute them
+    # For `explain`: the path of each argument. Leaves of one `QuantizedWeights` should share one.
+    paths: Sequence[str] = ()
     _changes: int = 0
     _around: tuple[JaxprEqn, ...] = ()  # the equations that hold the present one, innermost first
 
     def __call__(
         self, function: ClosedJaxpr, arguments: Sequence[Any], handed_back: Collection[int] = ()
     ) -> list[Any]:
-        """The function's results. Its arguments are arrays, or weights of `sources`.
+        """The function's results. Its arguments are arrays, `QuantizedWeights` or `Watched`.
 
         The results at the positions in `handed_back` are left out, and come back as `None`.
         """
-        inputs = [Value.given(argument) for argument in arguments]
+        inputs = list(map(Value.given, arguments, self.paths or [""] * len(arguments)))
         is_lazy, before = any(map(sources.is_source, arguments)), self._changes
 
         def rewritten() -> list[Any]:
@@ -136,8 +146,10 @@ class Walker:
         self._walk(frame, frame.graph.eqns, PATTERNS)
         return [frame.read(atom) for atom in frame.jaxpr.outvars]
 
-    def _walk(self, frame: _Frame, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern]) -> None:
-        for matched, candidates in _steps(frame.graph, eqns, patterns):
+    def _walk(
+        self, frame: _Frame, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern[Any]]
+    ) -> None:
+        for matched, candidates in _offers(frame.graph, eqns, patterns):
             first = matched[0]
             names = source_info_util.current_name_stack() + first.source_info.name_stack
             source = source_info_util.user_context(first.source_info.traceback, name_stack=names)
@@ -146,7 +158,7 @@ class Walker:
                     left = self._emit(frame, matched, candidates[0])
                 else:
                     operands = [frame.read(atom) for atom in first.invars]
-                    results = self._evaluate(first, operands, first in frame.reported)
+                    results = self._evaluate(frame, first, operands)
                     frame.write(zip(first.outvars, results, strict=True))
             if candidates and left:
                 # An equation that a pattern has spoken for is offered to no other.
@@ -154,19 +166,25 @@ class Walker:
                 self._walk(frame, left, () if is_spoken_for else candidates[1:])
 
     def _emit(
-        self, frame: _Frame, eqns: Sequence[JaxprEqn], pattern: Pattern
+        self, frame: _Frame, eqns: Sequence[JaxprEqn], pattern: Pattern[Any]
     ) -> Sequence[JaxprEqn]:
         """Lets a pattern emit its results, and returns the equations that must still run."""
 
         def array(atom: Any) -> Array:
             return self._array(frame.read(atom), atom.aval, eqns[0])
 
-        emitted = pattern.emit(Site(eqns, frame.graph, frame.read, array))
-        if emitted is None:
+        emitted = pattern.apply(Site(eqns, frame.graph, frame.read, array))
+        if isinstance(emitted, str):
+            _log.debug("%s declines a %s: %s", pattern.name, eqns[0].primitive, emitted)
+            frame.declined.setdefault(eqns[0], f"as {pattern.name}, {emitted}")
+        if not isinstance(emitted, Emitted):
             return eqns
-        for outcome in emitted.outcomes:
-            self._note(outcome, eqns[0])
-        frame.reported.update(eqns if emitted.outcomes else ())
+        if outcome := emitted.outcome:
+            declined = frame.declined.get(eqns[0], outcome.reason)
+            if (outcome.copied or not outcome.native) and outcome.reason not in declined:
+                outcome = outcome._replace(reason=f"{outcome.reason}; {declined}")
+            self._note(outcome, eqns[0], emitted.weights.path if emitted.weights else "")
+            frame.reported.update(eqns)
         self._changes += bool(emitted.results)
         frame.write(emitted.results.items())
         made = [var for eqn in eqns for var in eqn.outvars]
@@ -180,12 +198,13 @@ class Walker:
             return value.array
         name = jax_compat.kind(user) if user else "a result"
         array, outcome = copies.read(value.best, aval, name if is_used else None)
-        self._note(outcome, user)
+        self._note(outcome, user, value.path)
         return array
 
-    def _note(self, outcome: Outcome | None, eqn: JaxprEqn | None) -> None:
+    def _note(self, outcome: Outcome | None, eqn: JaxprEqn | None, path: str = "") -> None:
         if outcome is None or self.rows is None:
             return
+        outcome = outcome._replace(weights=path)
         # Our ops are jitted, so their own equations recall only their first caller.
         is_ours = eqn and eqn.primitive is op_p and self._around and _is_inlined(self._around[0])
         places = self._around if eqn is None or is_ours else (eqn, *self._around)
@@ -200,7 +219,7 @@ class Walker:
         yield
         self._around = self._around[1:]
 
-    def _evaluate(self, eqn: JaxprEqn, operands: list[Value], is_reported: bool) -> list[Value]:
+    def _evaluate(self, frame: _Frame, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         """Runs an equation that no pattern has replaced."""
         if eqn.primitive is mark_p:  # That of a function inside, which this walk may change.
             return marked(eqn, operands)
@@ -210,12 +229,15 @@ class Walker:
         if is_lazy and eqn.primitive is shortcut_p:  # The function was accelerated already.
             plain = jax.make_jaxpr(eqn.params["routes"].route(is_fast=False))
             return self._run(plain(*(atom.aval for atom in eqn.invars)), operands)
-        if kind in control_flow.RULES and (is_lazy or _is_worth_entering(eqn, operands)):
+        is_entered = kind in control_flow.RULES and equations.is_understood(eqn)
+        if is_entered and (is_lazy or _is_worth_entering(eqn, operands)):
             return self._enter(eqn, operands)
 
-        if not is_reported:
-            self._note(_left_alone(eqn, f"no kernel computes a {kind}"), eqn)
         if self.rows is not None:
+            if eqn not in frame.reported:
+                unknown = " and ".join(equations.unknown_parameters(eqn))
+                reason = frame.declined.get(eqn, f"no kernel knows its {unknown}")
+                self._note(_left_alone(eqn, reason), eqn, _path_of_weights(eqn, operands))
             with self._inside(eqn):
                 for inner in equations.equations_inside(eqn):
                     self._note(_left_alone(inner, f"it is inside {kind}"), inner)
@@ -229,7 +251,7 @@ class Walker:
                 return self._run(jax_compat.functions(eqn)[0], operands)
         for value in operands:
             value.note_read()
-        operands = [value.replace(made=None) for value in operands]
+        operands = [value.replace(producer=None) for value in operands]
         is_lazy = any(value.is_lazy for value in operands)
         returned = graph.returned_operands(eqn) if is_lazy else {}
         returned = {result: i for result, i in returned.items() if operands[i].is_lazy}
@@ -251,7 +273,7 @@ class Walker:
 
 
 def _is_inlined(eqn: JaxprEqn) -> bool:
-    return jax_compat.kind(eqn) == "jit" and call_eqns.is_plain_jit(eqn)
+    return equations.understood_kind(eqn) == "jit" and call_eqns.is_plain_jit(eqn)
 
 
 def _is_weights(value: Value) -> bool:

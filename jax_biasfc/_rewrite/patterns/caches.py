@@ -1,4 +1,4 @@
-"""The two steps of attention over a cache that would copy it. Its products go to `dense`.
+"""The two parts of attention over a cache that would copy it. Its products go to `dense`.
 
 `UPDATES` matches a `dynamic_update_slice` or a `scatter`, and emits one that writes only the new
 rows. XLA rewrites all of a bf16 array to update it. It also updates a copy of any array, if the
@@ -9,20 +9,21 @@ and emits one in which the repeats are more rows of the other operand.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import axes, dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._primitive.row_update import RowUpdate
 from jax_biasfc._rewrite import history, products, values
-from jax_biasfc._rewrite.contraction import NAME
+from jax_biasfc._rewrite.contraction import NAME, Contraction
 from jax_biasfc._rewrite.graph import Graph
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.patterns import dense
-from jax_biasfc._rewrite.values import Made, Value
+from jax_biasfc._rewrite.values import Producer, Value
 from jax_biasfc._runtime import policy
 
 _TYPES = (dtypes.FLOAT32, *dtypes.NARROW_FLOATS)
@@ -54,7 +55,7 @@ def _is_reshaped_for_product(graph: Graph, var: Any, changes: int) -> bool:
     return False
 
 
-def _update(site: Site) -> Emitted | None:
+def _match_update(site: Site) -> JaxprEqn | str | None:
     (eqn,) = site.eqns
     out = (avals := equations.avals_of(eqn))[-1]
     if site.value(eqn.invars[0]).is_lazy or not all(map(values.is_viewable, avals)):
@@ -63,40 +64,61 @@ def _update(site: Site) -> Emitted | None:
         return None
     # Kernels get no axes of size 1.
     is_reshaped = _is_reshaped_for_product(site.graph, eqn.outvars[0], 2 * (1 in out.shape))
-    if out.dtype != jnp.bfloat16 and not is_reshaped:
-        return None
+    return eqn if out.dtype == jnp.bfloat16 or is_reshaped else "XLA updates it in place"
+
+
+def _emit_update(site: Site, eqn: JaxprEqn) -> Emitted | str:
     update, operands = index_eqns.update(eqn, [jnp.asarray(site.array(a)) for a in eqn.invars])
     op = RowUpdate.of(NAME, update, operands)
-    if not policy.predict(op, operands).native:
+    if not (choice := policy.predict(op, operands)).native:
+        return choice.reason
+    producer = Producer(eqn, list(map(site.value, eqn.invars)))
+    return Emitted({eqn.outvars[0]: Value(op(**operands)[0], producer=producer)})
+
+
+class _Repeated(NamedTuple):
+    x_atom: Any
+    cut: history.ByCuts
+    once: Value  # the weights before they were repeated
+    product: Contraction  # with those
+
+
+def _match_repeat(site: Site, sides: dense.Sides) -> _Repeated | str | None:
+    past = history.past(sides.w)
+    if past is None or past.root.producer is None or past.root.kind != "broadcast_in_dim":
         return None
-    return Emitted({eqn.outvars[0]: Value(op(**operands)[0], made=Made(eqn, ()))})
+    eqn, (once, *_) = past.root.producer.eqn, past.root.producer.operands
+    found = history.axis_of_each_cut(past.view, equations.avals_of(eqn)[-1].shape)
+    repeated = index_eqns.repeated_axes(eqn)
+    if found is None or repeated is None or once.is_lazy:
+        return None
+    cut = history.ByCuts.of(sides.product, sides.x_atom.aval.shape, found[0])
+    pairs = zip(cut.product.w, found[1], strict=True)
+    rows = "".join(letter for letter, axis in pairs if axis in repeated)
+    if axes.without(rows, axes.only(cut.product.x, cut.product.result)):
+        return None
+    if not past.is_exact:
+        return "the repeated heads are rounded"
+    product = dataclasses.replace(cut.product, w=axes.without(cut.product.w, rows))
+    return _Repeated(sides.x_atom, cut, once, product)
 
 
-def _repeat(site: Site) -> Emitted | None:
-    for product, x_atom, w in dense.readings(site):
-        past = history.past(w)
-        if not (past and past.is_exact and history.kind(past.root) == "broadcast_in_dim"):
-            continue
-        assert past.root.made is not None
-        eqn, (once,) = past.root.made.eqn, past.root.made.operands
-        found = history.axis_of_each_cut(past.view, equations.avals_of(eqn)[-1].shape)
-        repeated = index_eqns.repeated_axes(eqn)
-        if found is None or repeated is None or once.is_lazy:
-            continue
-        cut = history.ByCuts.of(product, x_atom.aval.shape, found[0])
-        pairs = zip(cut.product.w, found[1], strict=True)
-        rows = "".join(letter for letter, axis in pairs if axis in repeated)
-        if axes.without(rows, axes.only(cut.product.x, cut.product.result)):
-            continue
-        product = dataclasses.replace(cut.product, w=axes.without(cut.product.w, rows))
-        once = history.reshaped(once, axes.shape_of(product.w, cut.sizes))
-        x = lax.reshape(site.array(x_atom), cut.x_shape)
-        y, outcome = products.on_floats(product, x, once, None)
-        if y is not None:
-            outcome = outcome._replace(absorbed=(*outcome.absorbed, "repeat"))
-            return dense.emitted(site, lax.reshape(y, cut.result_shape), outcome)
-    return None
+def _emit_repeat(site: Site, found: _Repeated) -> Emitted | str:
+    x_atom, cut, once, product = found
+    once = history.reshaped(once, axes.shape_of(product.w, cut.sizes))
+    x = lax.reshape(site.array(x_atom), cut.x_shape)
+    y, outcome = products.on_floats(product, x, once, None)
+    if y is None:
+        return outcome.reason
+    outcome = outcome._replace(absorbed=(*outcome.absorbed, "repeat"))
+    return dense.emitted(site, lax.reshape(y, cut.result_shape), outcome, once)
 
 
-UPDATES = Pattern(kinds=("dynamic_update_slice", "scatter"), emit=_update, wants=_is_narrow)
-REPEATS = Pattern(kinds=("dot_general",), match=dense.match, emit=_repeat)
+UPDATES = Pattern(
+    name="update",
+    kinds=("dynamic_update_slice", "scatter"),
+    match=_match_update,
+    emit=_emit_update,
+    wants=_is_narrow,
+)
+REPEATS = dense.looking_back("repeat", _match_repeat, _emit_repeat, either_side=True)

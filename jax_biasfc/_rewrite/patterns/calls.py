@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import axes, dtypes, mesh_types
 from jax_biasfc._base.axes import STACK
@@ -18,7 +19,7 @@ from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._primitive.quantized_product import QuantizedProduct
 from jax_biasfc._rewrite import products, report, shortcut
-from jax_biasfc._rewrite.contraction import Contraction
+from jax_biasfc._rewrite.contraction import Contraction, known
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import Value, is_static
@@ -31,8 +32,8 @@ def outcome_of(op: Product, avals: Sequence[Any]) -> Outcome:
     types = op.named(avals)
     w, name = report.describe(types["w"]), types["w"].dtype.name
     stored = [types[weights] for weights in op.present(op.WEIGHTS)]
+    work = op.work(types)
     if isinstance(op, QuantizedProduct):  # The codes' own shape would say nothing.
-        work = op.work(types)
         w, name = f"quantized{op.bits}[{work.depth},{work.columns}]", str(op.format)
     nbytes = sum(t.size * t.dtype.itemsize for t in stored) if is_static(*stored) else 0
     if "index" in types and nbytes:
@@ -40,7 +41,10 @@ def outcome_of(op: Product, avals: Sequence[Any]) -> Outcome:
     spec = f"{op.letters['x']},{axes.without(op.letters['w'], STACK + axes.LANE)}->{op.result}"
     absorbed = ("slice",) * ("index" in types) + ("bias",) * ("b" in types)
     choice = policy.predict(op, types)
-    return Outcome(spec, report.describe(types["x"]), w, *choice, absorbed, nbytes, name)
+    outcome = Outcome(spec, report.describe(types["x"]), w, *choice, absorbed, nbytes, name)
+    return outcome._replace(
+        multiplications=known(work.groups * work.rows * work.depth * work.columns)
+    )
 
 
 def _stack_rank(view: View | None) -> int:
@@ -51,7 +55,7 @@ def _stack_rank(view: View | None) -> int:
     if view.order != list(range(rank, len(view.cuts))) or view.span(rank) != view.size:
         return 0
     is_reshaped = view.source.shape[1:] != view.shape
-    return 0 if is_reshaped and any(mesh_types.axes_of(view.source)) else rank
+    return 0 if is_reshaped and any(mesh_types.axes_of(view.source.data)) else rank
 
 
 def _same_entry(views: Sequence[Any]) -> bool:
@@ -73,7 +77,7 @@ class _Call:
 
     def stacks(self, views: Mapping[str, View]) -> dict[str, Array]:
         stacks = {
-            name: lax.reshape(view.source, (view.span(0) // view.size, *view.shape))
+            name: lax.reshape(view.source.data, (view.span(0) // view.size, *view.shape))
             for name, view in views.items()
         }
         return stacks | {"index": views["w"].positions(_stack_rank(views["w"]))}
@@ -100,7 +104,7 @@ def _on_lazy(site: Site, op: Product, atoms: dict[str, Any]) -> Emitted | None:
         index = jnp.arange(w.best.shape[axis], dtype=dtypes.INT32)[operands["index"]]
         if (view := w.best.picked(axis, index)) is None:
             return None
-        w = w.replace(stored=view)
+        w = w.replace(storage_view=view)
     result = site.eqns[0].outvars[0]
     product = Contraction(
         x=letters["x"],
@@ -110,30 +114,40 @@ def _on_lazy(site: Site, op: Product, atoms: dict[str, Any]) -> Emitted | None:
         out_sharding=products.explicit_sharding(result.aval),
     )
     sums, outcome = products.on_lazy(product, operands["x"], w, None)
-    return Emitted({result: Value(op.epilogue(sums, operands))}, [outcome])
+    return Emitted({result: Value(op.epilogue(sums, operands))}, outcome, w)
 
 
-def _emit(site: Site) -> Emitted | None:
+def product_of(eqn: JaxprEqn) -> Product | None:
+    op = eqn.params["op"] if eqn.primitive is op_p else None
+    return op if isinstance(op, Product) else None
+
+
+def _emit(site: Site, op: Product) -> Emitted:
     (eqn,) = site.eqns
-    if not isinstance(op := eqn.params["op"], Product):
-        return None
     atoms = op.named(eqn.invars)
-    if site.value(atoms["w"]).is_lazy and (emitted := _on_lazy(site, op, atoms)):
+    if (w := site.value(atoms["w"])).is_lazy and (emitted := _on_lazy(site, op, atoms)):
         return emitted
     weights = {name: site.value(atoms[name]) for name in op.present(op.WEIGHTS)}
     unchanged = outcome_of(op, [atom.aval for atom in eqn.invars])
-    views: dict[str, Any] = {name: None if w.is_lazy else w.stored for name, w in weights.items()}
+    views: dict[str, Any] = {
+        name: None if w.is_lazy else w.storage_view for name, w in weights.items()
+    }
     if "index" in atoms or not _same_entry(list(views.values())):
-        w = weights["w"]
-        is_copy = w.is_lazy or w.origin == "copy" or (w.stored is not None and w.stored.is_sliced)
-        is_copy |= w.direct is not None and (w.direct.is_transposed or bool(w.direct.casts))
-        return Emitted({}, [unchanged._replace(copied=bool(is_copy and w.origin))])
+        is_copy = (
+            w.is_lazy
+            or w.origin == "copy"
+            or (w.storage_view is not None and w.storage_view.is_sliced)
+        )
+        is_copy |= w.differentiable_view is not None and (
+            w.differentiable_view.is_transposed or bool(w.differentiable_view.casts)
+        )
+        return Emitted({}, unchanged._replace(copied=bool(is_copy and w.origin)), w)
 
     call = _Call(op)
     types = {name: atom.aval for name, atom in atoms.items()} | jax.eval_shape(call.stacks, views)
     outcome = outcome_of(call.indexed, [types[name] for name in call.indexed.letters])
     if not outcome.native:
-        return Emitted({}, [unchanged])
+        return Emitted({}, unchanged, w)
     others = {name: site.array(atom) for name, atom in atoms.items() if name not in weights}
     has_derivative = "w" not in op.FROZEN and dtypes.is_float(types["w"].dtype)
     y = shortcut.bind(
@@ -145,7 +159,9 @@ def _emit(site: Site) -> Emitted | None:
         is_affine=op.activation is None and op.is_linear_in(("x",)) and dtypes.is_float(op.dtype),
         outcome=outcome,
     )
-    return Emitted({eqn.outvars[0]: Value(y)}, [outcome])
+    return Emitted({eqn.outvars[0]: Value(y)}, outcome, w)
 
 
-PATTERN = Pattern(kinds=(op_p.name,), emit=_emit)
+PATTERN = Pattern(
+    name="call", kinds=(op_p.name,), match=lambda site: product_of(site.eqns[0]), emit=_emit
+)

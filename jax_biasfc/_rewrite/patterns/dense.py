@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array, lax
@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import axes, dot_eqns, dtypes, index_eqns, jax_compat
 from jax_biasfc._base.equations import avals_of
-from jax_biasfc._rewrite import products, sources
+from jax_biasfc._rewrite import products
 from jax_biasfc._rewrite.contraction import Contraction
 from jax_biasfc._rewrite.graph import Graph, variables
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
@@ -19,8 +19,19 @@ from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import Value, is_static
 from jax_biasfc._runtime import policy
 
+_Match = TypeVar("_Match")
 
-def match(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
+
+class Sides(NamedTuple):
+    """A `dot_general`, with one of its operands taken for the weights."""
+
+    product: Contraction
+    x_atom: Any
+    w_atom: Any
+    w: Value
+
+
+def span(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn]:
     chain = [eqn, *filter(None, [graph.only_user(eqn, "transpose")])]
     add = graph.only_user(chain[-1], "add")
     return [*chain, add] if add else [eqn]
@@ -111,60 +122,76 @@ def _bias(
         return None
     view = value.differentiable
     is_readable = not view.is_transposed and view.source.dtype in dtypes.KERNEL_FLOATS
-    b = lax.reshape(view.source if is_readable else value.array, axes.shape_of(columns, sizes))
+    b = lax.reshape(view.source.data if is_readable else value.array, axes.shape_of(columns, sizes))
     return dataclasses.replace(
         plain, result=result, out_sharding=products.explicit_sharding(out)
     ), b
 
 
-def readings(
-    site: Site, is_ordered: bool = False, integers: bool = False
-) -> Iterator[tuple[Contraction, Any, Value]]:
-    """For a pattern that looks back from the weights: the product, the atom of `x`, and `w`.
+def _sides(site: Site, is_swapped: bool = False) -> Sides:
+    eqn = site.eqns[0]
+    (*letters, result), atoms = letters_of(eqn), eqn.invars
+    x = int(_weights_come_first(eqn, *map(site.value, atoms)) != is_swapped)
+    product = Contraction(
+        x=letters[x],
+        w=letters[1 - x],
+        result=result,
+        dtype=avals_of(eqn)[-1].dtype,
+        precision=dot_eqns.dot(eqn).precision,
+    )
+    return Sides(product, atoms[x], atoms[1 - x], site.value(atoms[1 - x]))
 
-    Each operand is the weights in turn, or with `is_ordered`, only the one that `dense` would take.
+
+def looking_back(
+    name: str,
+    match: Callable[[Site, Sides], _Match | str | None],
+    emit: Callable[[Site, _Match], Emitted | str],
+    *,
+    either_side: bool = False,
+    integers: bool = False,
+) -> Pattern[_Match]:
+    """A pattern that reads through the equations which computed a product's weights.
+
+    With `either_side`, the operand that `dense` would take for `x` is tried as the weights too.
     """
-    eqn = site.eqns[0]
-    dot, out, (*letters, result) = dot_eqns.dot(eqn), avals_of(eqn)[-1], letters_of(eqn)
-    operands = [site.value(atom) for atom in eqn.invars]
-    if obstacle(eqn, False, dot, integers) or out.sharding.mesh.explicit_axes:
-        return
-    precision, first = dot.precision, int(not _weights_come_first(eqn, *operands))
-    for w in (first, 1 - first)[: 1 if is_ordered else 2]:
-        if not operands[w].is_lazy:
-            product = Contraction(
-                x=letters[1 - w], w=letters[w], result=result, dtype=out.dtype, precision=precision
-            )
-            yield product, eqn.invars[1 - w], operands[w]
+
+    def first_match(site: Site) -> _Match | str | None:
+        eqn, reason = site.eqns[0], None
+        is_sharded = avals_of(eqn)[-1].sharding.mesh.explicit_axes
+        if is_sharded or obstacle(eqn, False, dot_eqns.dot(eqn), integers):
+            return None
+        for is_swapped in (False, True)[: 1 + either_side]:
+            sides = _sides(site, is_swapped)
+            found = None if sides.w.is_lazy else match(site, sides)
+            if found is not None and not isinstance(found, str):
+                return found
+            reason = reason or found
+        return reason
+
+    return Pattern(name=name, kinds=("dot_general",), span=span, match=first_match, emit=emit)
 
 
-def emitted(site: Site, y: Array, outcome: Outcome) -> Emitted:
-    """The result of the `dot_general` alone. The walker runs the rest of what `match` found."""
-    return Emitted({site.eqns[0].outvars[0]: Value(y)}, [outcome])
+def emitted(site: Site, y: Array, outcome: Outcome, weights: Value) -> Emitted:
+    """The result of the `dot_general` alone. The walker runs the rest of its `span`."""
+    return Emitted({site.eqns[0].outvars[0]: Value(y)}, outcome, weights)
 
 
-def _emit(site: Site) -> Emitted:
-    eqn = site.eqns[0]
-    (x_letters, w_letters, result), (x_atom, w_atom) = letters_of(eqn), eqn.invars
-    if _weights_come_first(eqn, site.value(x_atom), site.value(w_atom)):
-        x_letters, w_letters, x_atom, w_atom = w_letters, x_letters, w_atom, x_atom
-    w, out, dot = site.value(w_atom), avals_of(eqn)[-1], dot_eqns.dot(eqn)
+def _emit(site: Site, sides: Sides) -> Emitted:
+    """It declines nothing, so that `explain` says why XLA keeps a product."""
+    eqn, (product, x_atom, w_atom, w) = site.eqns[0], sides
+    out, dot = avals_of(eqn)[-1], dot_eqns.dot(eqn)
     w.note_read()
     # `on_floats` decides whether a kernel can follow this one algorithm.
     asks_for_bf16 = dot_eqns.asks_for_bf16(dot.precision) and not w.is_lazy
     reason = obstacle(eqn, w.is_lazy, dot._replace(precision=None) if asks_for_bf16 else dot)
-    is_watched = w.is_lazy and isinstance(w.best.source, sources.Watched)
+    is_watched = w.is_lazy and w.best.source.is_watched
     if is_watched and site.value(x_atom).is_lazy and out.size > w.best.size:
         reason = "it makes weights of two factors"  # These are an adapter's, and stay in floats.
     if reason:
-        spec = f"{x_letters},{w_letters}->{result}"
-        return Emitted({}, [products.left_alone(spec, x_atom.aval, w_atom.aval, w, reason)])
+        return Emitted({}, products.left_alone(product, x_atom.aval, w_atom.aval, w, reason), w)
 
-    product = Contraction(
-        x=x_letters,
-        w=w_letters,
-        result=result,
-        dtype=out.dtype,
+    product = dataclasses.replace(
+        product,
         precision=None if dot.names_algorithm and not asks_for_bf16 else dot.precision,
         out_sharding=products.explicit_sharding(out),
         shared=shared_entries(site.graph, eqn, x_atom, w_atom) if w.best.is_sliced else 0,
@@ -176,7 +203,7 @@ def _emit(site: Site) -> Emitted:
     x = x if isinstance(x, jax.Array) else jax.numpy.asarray(x)
     y, outcome = (products.on_lazy if w.is_lazy else products.on_floats)(product, x, w, b)
     last = eqn if b is None else site.eqns[-1]
-    return Emitted({} if y is None else {last.outvars[0]: Value(y)}, [outcome])
+    return Emitted({} if y is None else {last.outvars[0]: Value(y)}, outcome, w)
 
 
-PATTERN = Pattern(kinds=("dot_general",), match=match, emit=_emit)
+PATTERN = Pattern(name="dense", kinds=("dot_general",), span=span, match=_sides, emit=_emit)

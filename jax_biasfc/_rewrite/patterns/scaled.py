@@ -4,20 +4,20 @@ Emits a `ScaledProduct`, which reads the codes and their scales where they lie.
 """
 
 import dataclasses
-import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jax_biasfc._base import axes, dtypes, equations
+from jax_biasfc._base import axes, dtypes
 from jax_biasfc._primitive.scaled_product import ScaledProduct
 from jax_biasfc._rewrite import codes, history, report, shortcut
 from jax_biasfc._rewrite.contraction import NAME, Contraction
-from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
+from jax_biasfc._rewrite.pattern import Emitted, Site
 from jax_biasfc._rewrite.patterns import dense
 from jax_biasfc._rewrite.report import Outcome
+from jax_biasfc._rewrite.views import View
 from jax_biasfc._runtime import policy
 
 # Up to here, float32 holds every sum of products of int8 and 4-bit integers exactly.
@@ -60,87 +60,113 @@ def _tables(coded: codes.Coded, groups: int, height: int, width: int) -> dict[st
     return tables | ({"zero_point": zero.table.reshape(-1, found[0])} if zero else {})
 
 
-def _emit(site: Site) -> Emitted | None:
-    out = equations.avals_of(site.eqns[0])[-1]
-    for product, x_atom, w in dense.readings(site, is_ordered=True, integers=True):
-        past = history.past(w, until=dtypes.INT8)
-        if past is None or not all(codes.keeps_values(*types) for types in past.converts):
-            return None
-        coded, given = codes.recognized(past.root), site.value(x_atom)
-        if coded is None or given.is_lazy:
-            return None
-        is_plain = not (coded.scale or coded.zero_point)
-        if is_plain and coded.bits == 8 and not coded.unsigned:  # Dense kernels read those.
-            return None
-        cut = history.ByCuts.of(product, x_atom.aval.shape, past.view)
-        spelled, sizes = cut.product, cut.sizes
+class _Match(NamedTuple):
+    sides: dense.Sides
+    view: View  # the weights, among those that were computed from the codes
+    coded: codes.Coded
+    cut: history.ByCuts
+    letters: tuple[str, ...]  # of the codes: the groups, the stored rows, and along those rows
+    tables: dict[str, Array]
+
+
+def _match(site: Site, sides: dense.Sides) -> _Match | str | None:
+    product, x_atom, _, w = sides
+    past, given = history.past(w, until=dtypes.INT8), site.value(x_atom)
+    if past is None or given.is_lazy or not (coded := codes.recognized(past.root, product.dtype)):
+        return None
+    if coded.is_plain and coded.bits == 8 and not coded.unsigned:  # Dense kernels read those.
+        return None
+    # Unscaled codes fit every float type that a kernel has.
+    rounded = [
+        new
+        for old, new in past.converts
+        if not codes.keeps_values(old, new, new if coded.is_plain else product.dtype)
+    ]
+    if rounded:
+        return f"the weights are rounded to {rounded[0]}"
+    cut = history.ByCuts.of(product, x_atom.aval.shape, past.view)
+    spelled = cut.product
+    if not (matrix := re.search("(k+)(n+)$", cut.roles) or re.search("(n+)(k+)$", cut.roles)):
+        return "their last axes are no matrix"
+    if product.dtype == dtypes.INT32:
+        is_narrow = coded.is_plain and coded.bits == 4 and history.of_int8(given) is not None
         if (
-            matrix := re.search("(k+)(n+)$", cut.roles) or re.search("(n+)(k+)$", cut.roles)
-        ) is None:
-            return None
-        groups, outer, inner = (spelled.w[a:b] for a, b in [(0, matrix.start()), *matrix.regs[1:]])
-        count, height, width = (axes.count(run, sizes) for run in (groups, outer, inner))
-        transposed = cut.roles[-1] == "k"
-        depth, columns = (inner, outer) if transposed else (outer, inner)
-        if out.dtype == dtypes.INT32:
-            is_exact = is_plain and coded.bits == 4 and history.of_int8(given) is not None
-            if (
-                not is_exact
-                or axes.count(axes.only(spelled.w, spelled.x), sizes) > _MOST_EXACT_DEPTH
-            ):
-                return None
-        elif dtypes.FLOAT64 in (out.dtype, x_atom.aval.dtype):
-            return None
-        if width * coded.bits % 8 or (tables := _tables(coded, count, height, width)) is None:
-            return None
-        gather = coded.scale and coded.scale.gather
-        if any(f and f.gather and f.gather.fills for f in (coded.scale, coded.zero_point)) and not (
-            gather and gather.fill == "nan"
+            not is_narrow
+            or axes.count(axes.only(spelled.w, spelled.x), cut.sizes) > _MOST_EXACT_DEPTH
         ):
-            return None
-
-        view, rows = coded.codes, axes.without(spelled.x, spelled.w)
-        first = view.positions(len(view.cuts) - len(view.order)) * count
-        stored = tables | {"codes": view.source, "index": first + jnp.arange(count, dtype="int32")}
-        x = jnp.asarray(site.array(x_atom))
-        x = x if x.dtype in dtypes.KERNEL_FLOATS else x.astype(dtypes.FLOAT32)
-        x = axes.merge(x.reshape(cut.x_shape), spelled.x, [groups, rows, depth], sizes)
-        is_last = out.dtype in dtypes.NARROW_FLOATS and not axes.without(groups, spelled.result)
-        letters = _LETTERS | {"codes": axes.fresh(view.source.ndim, taken="gmknhrc")}
-        op = ScaledProduct(
-            name=NAME,
-            inputs=tuple((name, letters[name]) for name in ("x", *stored)),
-            outputs=((out.dtype if is_last else dtypes.FLOAT32, "gmn"),),
-            implementation=None,
-            matrix=(height, width),
-            transposed=transposed,
-            bits=coded.bits,
-            unsigned=coded.unsigned,
-        )
-        if not (choice := policy.predict(op, stored | {"x": x})).native:
-            return None
-        name = f"{'u' * coded.unsigned}int{coded.bits}"
-        outcome = Outcome(
-            str(product),
-            report.describe(x_atom.aval),
-            f"{name}[{','.join(map(str, past.view.shape))}]",
-            *choice,
-            absorbed=("slice",) * view.is_sliced + ("convert",) + ("scale",) * (not is_plain),
-            nbytes=math.prod(cut.w_shape) * coded.bits // 8
-            + sum(tables[n].nbytes for n in ("scale", "zero_point") if n in tables)
-            * (not is_plain),
-            format=name,
-            copied=coded.origin == "copy",
-        )
-        direct = None if is_plain else history.in_stored_order(w.array, past.view)
-        y = shortcut.bind(_Call(op), x, None, stored, direct, is_affine=True, outcome=outcome)
-        if gather and gather.fills:  # A row of weights whose scale is missing is NaN.
-            is_missing = tables["scale_row"] < 0
-            is_missing = is_missing if transposed else is_missing.any(1, keepdims=True)
-            y = y * jnp.where(is_missing[:, None], jnp.nan, 1).astype(y.dtype)
-        y = axes.unmerge(y, groups + rows + columns, spelled.result, sizes)
-        return dense.emitted(site, y.astype(out.dtype).reshape(cut.result_shape), outcome)
-    return None
+            return "float32 would not hold the sums exactly"
+    elif dtypes.FLOAT64 in (product.dtype, x_atom.aval.dtype):
+        return "their kernel has no float64"
+    letters = tuple(spelled.w[a:b] for a, b in [(0, matrix.start()), *matrix.regs[1:]])
+    count, height, width = (axes.count(run, cut.sizes) for run in letters)
+    if width * coded.bits % 8:
+        return "a row ends within a byte"
+    if (tables := _tables(coded, count, height, width)) is None:
+        return "the scales and zero points are no tables of whole rows"
+    fills = [
+        f and f.gather and f.gather.fills and f.gather.fill for f in (coded.scale, coded.zero_point)
+    ]
+    if any(fills) and fills[0] != "nan":
+        return "a missing scale is filled with a number"
+    return _Match(sides, past.view, coded, cut, letters, tables)
 
 
-PATTERN = Pattern(kinds=("dot_general",), match=dense.match, emit=_emit)
+def _outcome(found: _Match, choice: policy.Choice) -> Outcome:
+    (product, x_atom, *_), view, coded, _, _, tables = found
+    name = f"{'u' * coded.unsigned}int{coded.bits}"
+    table_bytes = sum(tables[n].nbytes for n in ("scale", "zero_point") if n in tables)
+    return Outcome(
+        str(product),
+        report.describe(x_atom.aval),
+        f"{name}[{','.join(map(str, view.shape))}]",
+        *choice,
+        absorbed=("slice",) * coded.codes.is_sliced
+        + ("convert",)
+        + ("scale",) * (not coded.is_plain),
+        nbytes=view.size * coded.bits // 8 + table_bytes * (not coded.is_plain),
+        format=name,
+        copied=coded.origin == "copy",
+        multiplications=product.multiplications(x_atom.aval.shape, view.shape),
+    )
+
+
+def _emit(site: Site, found: _Match) -> Emitted | str:
+    (product, x_atom, _, w), view, coded, cut, (groups, outer, inner), tables = found
+    spelled, sizes, transposed = cut.product, cut.sizes, cut.roles[-1] == "k"
+    depth, columns = (inner, outer) if transposed else (outer, inner)
+    rows, count, source = (
+        axes.without(spelled.x, spelled.w),
+        axes.count(groups, sizes),
+        coded.codes.source,
+    )
+    first = coded.codes.positions(len(coded.codes.cuts) - len(coded.codes.order)) * count
+    stored = tables | {"codes": source.data, "index": first + jnp.arange(count, dtype="int32")}
+    x = jnp.asarray(site.array(x_atom))
+    x = x if x.dtype in dtypes.KERNEL_FLOATS else x.astype(dtypes.FLOAT32)
+    x = axes.merge(x.reshape(cut.x_shape), spelled.x, [groups, rows, depth], sizes)
+    is_last = product.dtype in dtypes.NARROW_FLOATS and not axes.without(groups, spelled.result)
+    letters = _LETTERS | {"codes": axes.fresh(len(source.shape), taken="gmknhrc")}
+    op = ScaledProduct(
+        name=NAME,
+        inputs=tuple((name, letters[name]) for name in ("x", *stored)),
+        outputs=((product.dtype if is_last else dtypes.FLOAT32, "gmn"),),
+        implementation=None,
+        matrix=(axes.count(outer, sizes), axes.count(inner, sizes)),
+        transposed=transposed,
+        bits=coded.bits,
+        unsigned=coded.unsigned,
+    )
+    if not (choice := policy.predict(op, stored | {"x": x})).native:
+        return choice.reason
+    outcome = _outcome(found, choice)
+    direct = None if coded.is_plain else history.in_stored_order(w.array, view)
+    y = shortcut.bind(_Call(op), x, None, stored, direct, is_affine=True, outcome=outcome)
+    if coded.scale and coded.scale.gather and coded.scale.gather.fills:
+        is_missing = tables["scale_row"] < 0  # Such a row of weights is NaN.
+        is_missing = is_missing if transposed else is_missing.any(1, keepdims=True)
+        y = y * jnp.where(is_missing[:, None], jnp.nan, 1).astype(y.dtype)
+    y = axes.unmerge(y, groups + rows + columns, spelled.result, sizes)
+    return dense.emitted(site, y.astype(product.dtype).reshape(cut.result_shape), outcome, w)
+
+
+PATTERN = dense.looking_back("codes", _match, _emit, integers=True)
