@@ -19,6 +19,7 @@ def _epoch(make: Function, x: Any, y: Any, rows: int, twin: Twin) -> Work:
         make,
         (np.asarray(x), np.asarray(y)),
         twin,
+        tolerance=0.02,  # Roundings grow over the many steps of three epochs.
         jit=lambda make: fitting(make()),
         accelerate=lambda make: fitting(bfc.keras.accelerate(make())),
     )

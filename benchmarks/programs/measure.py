@@ -76,7 +76,7 @@ def measure(program: Program, with_torch: bool, timed: bool) -> Result:
         results[TORCH] = started.result()
         turns[TORCH] = lambda *options: worker.submit(twins.turn, *options).result()
     for side in results:
-        compare(side, results[side], results[JIT], TOLERANCES[program.dtype])
+        compare(side, results[side], results[JIT], work.tolerance or TOLERANCES[program.dtype])
     if timed:
         slow = clock(calls[JIT]) > TURN_SECONDS
         medians = in_turns(

@@ -28,6 +28,7 @@ class Work:
     Attributes:
         carried: how many of its first results are the first arguments of the next call, as a
             training step's state is. Its last result is then the one that is compared.
+        tolerance: of that comparison, where it is not the usual one for the program's type.
         jit: makes of `fun` what the library's users call.
         accelerate: the same, with our line in it.
     """
@@ -36,6 +37,7 @@ class Work:
     args: tuple[Any, ...]
     twin: Twin | None = None
     carried: int = 0
+    tolerance: float | None = None
     jit: Callable[[Function], Function] = jax.jit
     accelerate: Callable[[Function], Function] = bfc.accelerate
 
