@@ -9,14 +9,14 @@ The model is ordinary JAX on arrays, and does not know that its weights may be q
 """
 
 import argparse
+import contextlib
 import dataclasses
-import functools
 import itertools
 import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import jax_biasfc as bfc
 
-# "embedding", "norm", "head" unless that is the embedding, and a list of "blocks". Each item of
-# the list is one block, or a stack of them. Matrices are [outputs, inputs].
+# "embedding", "norm", "head" unless that is the embedding, perhaps "head_bias", and a list of
+# "blocks". Each item of the list is one block, or a stack of them. Matrices are [outputs, inputs].
 Params = dict[str, Any]
 Cache = list[Any]  # keys and values, for each item of "blocks"
 Step = Callable[[Params, Any, Cache, Any], tuple[Array, Cache]]
@@ -159,7 +159,8 @@ def hidden(
 
 
 def logits(params: Params, x: Array) -> Array:
-    return dense(x, params["head" if "head" in params else "embedding"])
+    y = dense(x, params["head" if "head" in params else "embedding"])
+    return y + params["head_bias"] if "head_bias" in params else y
 
 
 def compile_step(config: Config, accelerate: bool = True) -> Step:
@@ -194,6 +195,8 @@ def generate(
     tokens: list[Any] = list(prompt) or [config.start_token]
     if None in tokens:
         raise ValueError("This model has no start token, so it needs a prompt")
+    if not 0 <= min(tokens) <= max(tokens) < params["embedding"].shape[0]:
+        raise ValueError("The prompt has a token that the model lacks. Is the tokenizer its own?")
     if count < 0 or len(tokens) + count > config.max_length:
         raise ValueError(
             f"The model holds {config.max_length} tokens; got a prompt of {len(tokens)} and "
@@ -218,6 +221,19 @@ def generate(
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+ATTENTION, FEED_FORWARD = ("q", "k", "v", "o"), ("gate", "up", "down")
+ROTARY_OPTIONS = (
+    *("rope_theta", "rope_type", "type", "factor", "partial_rotary_factor"),
+    *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+)
+# Those of an architecture's keys that are read, or that the tensors' shapes repeat.
+GGUF_KEYS = {
+    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size"),
+    *(f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length")),
+    *("attention.layer_norm_rms_epsilon", "attention.sliding_window"),
+    *("rope.freq_base", "rope.scale_linear"),
+    *(f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length", "finetuned")),
+}
 # Our name for each layer, Hugging Face's, and GGUF's.
 LAYERS = {
     "embedding": ("model.embed_tokens", "token_embd"),
@@ -229,7 +245,7 @@ LAYERS = {
     "o": ("self_attn.o_proj", "attn_output"),
     **{name: (f"self_attn.{name}_proj", f"attn_{name}") for name in "qkv"},
     **{f"{name}_norm": (f"self_attn.{name}_norm", f"attn_{name}_norm") for name in "qk"},
-    **{name: (f"mlp.{name}_proj", f"ffn_{name}") for name in ("gate", "up", "down")},
+    **{name: (f"mlp.{name}_proj", f"ffn_{name}") for name in FEED_FORWARD},
 }
 OUR_LAYERS = {theirs: ours for ours, names in LAYERS.items() for theirs in names}
 
@@ -244,14 +260,16 @@ def our_name(name: str) -> str | None:
     return (found[1] or "") + OUR_LAYERS[found[2]] + "_bias" * (found[3] == "bias")
 
 
-def load_params(path: Path, quantize_activations: bool) -> Params:
+def load_params(path: Path, quantize_activations: bool, is_tied: bool) -> Params:
     params: Params = {}
     blocks: dict[int, Params] = {}
     flat = bfc.load(path, rename=our_name, quantize_activations=quantize_activations)
     for name, weights in flat.items():
         index, _, part = name.rpartition(".")
         (blocks.setdefault(int(index), {}) if index else params)[part] = weights
-    return params | {"blocks": [blocks[index] for index in sorted(blocks)]}
+    if "embedding" not in params and "head" in params and is_tied:  # It is stored as either.
+        params["embedding"] = params.pop("head")
+    return params | {"blocks": [blocks.get(index, {}) for index in range(len(blocks))]}
 
 
 def require(what: str, value: Any, allowed: Sequence[Any]) -> None:
@@ -259,45 +277,112 @@ def require(what: str, value: Any, allowed: Sequence[Any]) -> None:
         raise ValueError(f"The model's {what} is {value!r}, and this example knows {allowed}")
 
 
-def folder_config(keys: dict[str, Any]) -> Config:
-    require("type", keys.get("model_type"), FAMILY)
-    require("activation", keys.get("hidden_act", "silu"), ["silu"])
-    heads, rope = (
-        keys["num_attention_heads"],
-        keys.get("rope_parameters") or keys.get("rope_scaling"),
-    )
-    rope = {"rope_theta": keys.get("rope_theta", 1e4)} | (rope or {})
-    turns = frequencies(rope["rope_theta"], keys.get("head_dim") or keys["hidden_size"] // heads)
+def check_params(
+    config: Config, params: Params, heads: int, depth: int, needed: set[str], optional: set[str]
+) -> None:
+    """`hidden` would pass over a tensor that it does not expect, and run without a bias.
+
+    `needed` and `optional` name the tensors that only some models have.
+    """
+    require("number of blocks", len(params["blocks"]), [depth])
+    outside = {"embedding", "norm", "blocks", "head", "head_bias"}
+    needed = needed | {"embedding", "norm", "blocks", "norm1", "norm2", *ATTENTION, *FEED_FORWARD}
+    parts = [("The model", params, needed & outside, optional & outside)]
+    for index, block in enumerate(params["blocks"]):
+        parts.append((f"Block {index}", block, needed - outside, optional - outside))
+    for where, part, must, may in parts:
+        if missing := must - part.keys():
+            raise ValueError(f"{where} lacks {sorted(missing)}, which its configuration calls for")
+        if extra := part.keys() - must - may:
+            raise ValueError(f"{where} has {sorted(extra)}, which its configuration rules out")
+    for block in params["blocks"]:
+        for name, count in zip("qkv", (heads, config.kv_heads, config.kv_heads), strict=True):
+            require(f"width of {name}", block[name].shape[0], [count * config.head_size])
+
+
+def biases(names: Iterable[str]) -> set[str]:
+    return {f"{name}_bias" for name in names}
+
+
+def head_norms(family: str) -> set[str]:
+    return {"q_norm", "k_norm"} if family == "qwen3" else set()
+
+
+def folder_frequencies(keys: dict[str, Any], head_size: int) -> Any:
+    rope = {"rope_theta": keys.get("rope_theta", 1e4)}
+    rope |= (keys.get("rope_parameters") or {}) | (keys.get("rope_scaling") or {})
+    require("share of each head that turns", (keys | rope).get("partial_rotary_factor"), [None, 1])
     kind = rope.get("rope_type", rope.get("type", "default"))
     require("rotary scaling", kind, ["default", "linear", "llama3"])
+    for key in rope:
+        require("rotary option", key, ROTARY_OPTIONS)
+    turns = frequencies(rope["rope_theta"], head_size)
     if kind == "linear":
         turns /= rope["factor"]
     if kind == "llama3":  # Pairs that turned only a few times within the original length slow down.
         rounds = turns * rope["original_max_position_embeddings"] / (2 * np.pi)
         limits = rope["low_freq_factor"], rope["high_freq_factor"]
         turns *= np.interp(rounds, limits, (1 / rope["factor"], 1))
-    window = keys.get("use_sliding_window", True) and keys.get("sliding_window")
-    stops: Any = keys.get("eos_token_id")
-    return Config(
+    return turns
+
+
+def load_folder(
+    path: Path, keys: dict[str, Any], quantize_activations: bool
+) -> tuple[Config, Params]:
+    require("type", family := keys.get("model_type", ""), FAMILY)
+    require("activation", keys.get("hidden_act", "silu"), ["silu"])
+    require("is_causal", keys.get("is_causal", True), [True])
+    file = path / "generation_config.json"
+    generation = json.loads(file.read_bytes()) if file.exists() else {}
+    if not isinstance(generation, dict):
+        raise ValueError(f"{file} must hold a JSON object")
+    stops = jax.tree.leaves([keys.get("eos_token_id"), generation.get("eos_token_id")])
+    heads = keys["num_attention_heads"]
+    turns = folder_frequencies(keys, keys.get("head_dim") or keys["hidden_size"] // heads)
+    # The model attends to every position, so it stops where a window would begin to slide.
+    window = keys.get("sliding_window", None if family == "llama" else 4096)
+    window = window if keys.get("use_sliding_window", not family.startswith("qwen")) else None
+    config = Config(
         kv_heads=keys.get("num_key_value_heads") or heads,
         frequencies=tuple(turns.tolist()),
         epsilon=keys["rms_norm_eps"],
         max_length=window or keys["max_position_embeddings"],
-        start_token=keys.get("bos_token_id"),
-        stop_tokens=tuple(stops) if isinstance(stops, list) else (stops,),
+        start_token=generation.get("bos_token_id", keys.get("bos_token_id")),
+        stop_tokens=tuple(dict.fromkeys(stops)),
     )
+    is_tied = keys.get("tie_word_embeddings", False)
+    needed = head_norms(family) | (set() if is_tied else {"head"})
+    needed |= biases(
+        "qkv" if family == "qwen2" else ATTENTION if keys.get("attention_bias") else ()
+    )
+    needed |= biases(FEED_FORWARD if keys.get("mlp_bias") else ())
+    params = load_params(path, quantize_activations, is_tied)
+    check_params(config, params, heads, keys["num_hidden_layers"], needed, {"head", "head_bias"})
+    return config, params
 
 
-def gguf_config(keys: dict[str, Any], slowing: Any) -> Config:
-    family = keys["general.architecture"]
-    own = {key.removeprefix(f"{family}."): value for key, value in keys.items()}
-    heads, kind = own["attention.head_count"], own.get("rope.scaling.type", "none")
-    require("rotary scaling", kind, ["none", "linear"])
+def load_gguf(
+    path: Path, keys: dict[str, Any], quantize_activations: bool
+) -> tuple[Config, Params]:
+    require("type", family := keys.get("general.architecture", ""), FAMILY)
+    own = {k.removeprefix(f"{family}."): v for k, v in keys.items() if k.startswith(f"{family}.")}
+    heads = own["attention.head_count"]
+    kv_heads = own.get("attention.head_count_kv", heads)
+    if not (isinstance(heads, int) and isinstance(kv_heads, int)):
+        raise ValueError("This example needs the same number of heads in every block")
     size = own.get("attention.key_length", own["embedding_length"] // heads)
-    slowing = np.asarray(slowing) * (own["rope.scaling.factor"] if kind == "linear" else 1)
-    stops = (keys.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot"))
-    return Config(
-        kv_heads=own.get("attention.head_count_kv", heads),
+    fixed = {"rope.dimension_count": size, "attention.value_length": size, "attention.causal": True}
+    fixed |= {"rope.scaling.attn_factor": 1}
+    for key in own.keys() - GGUF_KEYS:  # Any other, such as a count of experts, must be off.
+        require(key, own[key], [fixed.get(key, 0)])
+    # As in llama.cpp, a factor with no type is linear, and a factor of 0 is none.
+    require("rotary scaling", kind := own.get("rope.scaling.type", "linear"), ["none", "linear"])
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) if kind != "none" else 1
+    params = load_params(path, quantize_activations, is_tied=False)
+    slowing = np.asarray(params.pop("slowing", 1)) * (factor or 1)
+    stops = (keys.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
+    config = Config(
+        kv_heads=kv_heads,
         frequencies=tuple((frequencies(own.get("rope.freq_base", 1e4), size) / slowing).tolist()),
         pairs_are_neighbours=family == "llama",  # The converter reorders the rows of Q and K.
         epsilon=own["attention.layer_norm_rms_epsilon"],
@@ -305,6 +390,10 @@ def gguf_config(keys: dict[str, Any], slowing: Any) -> Config:
         start_token=keys.get("tokenizer.ggml.bos_token_id"),
         stop_tokens=tuple(token for token in stops if token is not None),
     )
+    # Only the tensors tell whether the head is tied, and which layers have biases.
+    optional = {"head"} | biases(("head", *ATTENTION, *FEED_FORWARD))
+    check_params(config, params, heads, own["block_count"], head_norms(family), optional)
+    return config, params
 
 
 # A GGUF file only names the way in which its text is cut into words.
@@ -391,34 +480,36 @@ def download(name: str) -> Path:
     """Fetches what the model needs from the Hugging Face hub, unless it is cached."""
     from huggingface_hub import errors, hf_hub_download
 
-    fetch = functools.partial(hf_hub_download, name)
-    folder = Path(fetch("config.json")).parent
-    try:
-        fetch("model.safetensors")
-    except errors.EntryNotFoundError:
-        index = json.loads(Path(fetch("model.safetensors.index.json")).read_bytes())
-        for shard in sorted(set(index["weight_map"].values())):
-            fetch(shard)
-    fetch("tokenizer.json")
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(name, file))
+
+    folder, shards = fetch("config.json").parent, ["model.safetensors"]
+    with contextlib.suppress(errors.EntryNotFoundError):
+        shards = json.loads(fetch("model.safetensors.index.json").read_bytes())[
+            "weight_map"
+        ].values()
+    for file in sorted({*shards, "tokenizer.json"}):
+        fetch(file)
+    for kind in ("generation", "quantize", "quant", "quantization", "hf_quant"):
+        with contextlib.suppress(errors.EntryNotFoundError):
+            fetch(f"{kind}_config.json")
     return folder
 
 
 def load(
     model: str | Path, *, tokenizer: Path | None = None, quantize_activations: bool = False
-) -> tuple[Config, Params, CompiledTokenizer]:
-    """Reads a GGUF file or a folder, or else downloads that name."""
+) -> tuple[Config, Params, Any]:
+    """Reads a GGUF file or a folder, or else downloads that name. The tokenizer comes compiled."""
     path = Path(model).expanduser()
     if not path.exists() and path.suffix != ".gguf":
         path = download(str(model))
     keys = bfc.metadata(path)
     try:
         if path.is_dir():
-            config, params = folder_config(keys), load_params(path, quantize_activations)
+            config, params = load_folder(path, keys, quantize_activations)
             tokenizer = tokenizer or path / "tokenizer.json"
         else:
-            require("type", keys.get("general.architecture"), FAMILY)
-            params = load_params(path, quantize_activations)
-            config = gguf_config(keys, params.pop("slowing", 1))
+            config, params = load_gguf(path, keys, quantize_activations)
         words = Tokenizer.from_file(tokenizer) if tokenizer else gguf_tokenizer(keys)
     except KeyError as error:
         raise ValueError(f"{model} does not give its {error}") from None

@@ -1,29 +1,13 @@
 """The PyTorch Llama of `transformers`, through torchax."""
 
-import importlib
 from typing import Any
-from unittest import mock
 
 import jax.numpy as jnp
 import torch
+import torchax
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 from .case import CONTEXT, Case, Shape, of_function
-
-
-def import_torchax() -> Any:
-    """torchax 0.0.13 has tables that list operators on named tensors, which torch 2.13 dropped."""
-    packet = type(torch.ops.aten.prod)
-    find = packet.__getattr__
-
-    def lenient(operator: Any, overload: str) -> Any:
-        is_dropped = "name" in overload.lower() and not overload.startswith("_")
-        return torch.ops.aten.prod.default if is_dropped else find(operator, overload)
-
-    with mock.patch.object(packet, "__getattr__", lenient):
-        torchax = importlib.import_module("torchax")
-        torchax.default_env()
-    return torchax
 
 
 class Step(torch.nn.Module):
@@ -52,7 +36,7 @@ def case() -> Case:
         attn_implementation="eager",
     )
     torch.manual_seed(0)
-    params, fun = import_torchax().extract_jax(Step(LlamaForCausalLM(config)).eval())
+    params, fun = torchax.extract_jax(Step(LlamaForCausalLM(config)).eval())
 
     def cache() -> Any:
         size = (1, shape.kv_heads, CONTEXT - 1, shape.head)

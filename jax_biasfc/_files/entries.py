@@ -74,6 +74,18 @@ def plain(tensor: Tensor, is_outputs_first: bool) -> Entry:
     )
 
 
+def mapped(entry: Entry, change: Callable[[Host], Host]) -> Entry:
+    """An entry for one array, which `change` gets as soon as it is read."""
+
+    def read(workers: Workers) -> list[Host]:
+        changed = change(*entry.read(workers))
+        array = allocate(changed.shape, changed.dtype)
+        array[...] = changed
+        return [array]
+
+    return dataclasses.replace(entry, read=read)
+
+
 def stacked(layout: Layout, stack: tuple[int, ...]) -> Parts:
     """The shape and type of each part of a stack of matrices."""
     return jax.tree.map(lambda t: jax.ShapeDtypeStruct(stack + t.shape, t.dtype), layout.types)

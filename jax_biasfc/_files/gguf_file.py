@@ -18,6 +18,7 @@ from jax_biasfc._files import entries
 from jax_biasfc._files.entries import Entry, Run, Wanted, Workers
 from jax_biasfc._files.gguf_blocks import TYPES, Blocks
 from jax_biasfc._files.gguf_header import TensorInfo, read_header
+from jax_biasfc._files.gguf_hugging_face import Folder
 from jax_biasfc._files.source import File, Host, Tensor, open_file
 from jax_biasfc._formats.parts import PANEL, Parts, round_up
 
@@ -26,6 +27,7 @@ _PLAIN = {
     **{"I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64},
 }
 _KINDS = {int(kind): kind for kind in GGML_QUANT_SIZES}
+_MOST_EXPERTS = 4096  # in a stack that is taken apart
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
 
 
@@ -58,25 +60,30 @@ def _spread(part: Host, is_real: Host) -> Host:
     return whole
 
 
-def _entry(file: File, info: TensorInfo) -> Entry:
+def _entry(file: File, info: TensorInfo, order: Host | None = None) -> Entry:
+    """`order` holds, for each row of the result, the file's."""
     kind, shape = _KINDS.get(info.kind), info.shape
     if kind is None or kind.name not in _PLAIN | TYPES:
         raise file.error(
             f"{info.name!r} has the type {info.kind if kind is None else kind.name}, which is not "
             f"among {', '.join([*_PLAIN, *TYPES])}"
         )
+
+    def ordered(entry: Entry) -> Entry:
+        return entry if order is None else entries.mapped(entry, lambda array: array[order])
+
     if kind.name in _PLAIN or 0 in shape:
-        dtype = np.dtype(_PLAIN.get(kind.name, FLOAT32))
-        return entries.plain(
-            Tensor(file, info.name, info.offset, dtype, shape), is_outputs_first=True
+        tensor = Tensor(
+            file, info.name, info.offset, np.dtype(_PLAIN.get(kind.name, FLOAT32)), shape
         )
+        return ordered(entries.plain(tensor, is_outputs_first=True))
 
     (form, decode), (weights, size) = TYPES[kind.name], GGML_QUANT_SIZES[kind]
     extent = (math.prod(shape[:-1]), shape[-1] // weights * size)
     data = Tensor(file, info.name, info.offset, np.dtype(np.uint8), extent)
     if len(shape) == 1:  # No product takes a vector as its weights.
         abstract = jax.ShapeDtypeStruct(shape, FLOAT32)
-        return Entry(abstract, data.nbytes, lambda _: [dequantize(data.read(), kind)[0]])
+        return ordered(Entry(abstract, data.nbytes, lambda _: [dequantize(data.read(), kind)[0]]))
     n, k = shape[-2:]
     padded = round_up(n, PANEL)
 
@@ -84,7 +91,12 @@ def _entry(file: File, info: TensorInfo) -> Entry:
         matrix, row = np.divmod(np.arange(start, stop), padded)
         is_real = row < n
         rows = (matrix * n + row)[is_real]
-        parts = decode(Blocks(data.rows(rows[0], rows[-1] + 1).reshape(len(rows), -1, size)))
+        if order is None:
+            blocks = data.rows(rows[0], rows[-1] + 1)
+        else:
+            first = order[rows].min()
+            blocks = data.rows(first, order[rows].max() + 1)[order[rows] - first]
+        parts = decode(Blocks(blocks.reshape(len(rows), -1, size)))
         return parts if is_real.all() else jax.tree.map(lambda a: _spread(a, is_real), parts)
 
     def batches(workers: Workers) -> Iterator[list[Run]]:
@@ -92,6 +104,40 @@ def _entry(file: File, info: TensorInfo) -> Entry:
         yield [Run(start, functools.partial(outputs, start, stop)) for start, stop in spans]
 
     return entries.converted(form, shape, data.nbytes, batches)
+
+
+def _experts(file: File, info: TensorInfo, name: str) -> dict[str, TensorInfo]:
+    """The matrices of a stack, each under `name` with its number."""
+    if len(info.shape) != 3 or info.kind not in _KINDS or not math.prod(info.shape):
+        raise file.error(f"{info.name!r}, of shape {info.shape}, is no stack that can be read")
+    if info.shape[0] > _MOST_EXPERTS:
+        raise file.error(f"{info.name!r} has more experts than the limit of {_MOST_EXPERTS}")
+    weights, size = GGML_QUANT_SIZES[_KINDS[info.kind]]
+    step = math.prod(info.shape[1:]) // weights * size
+    return {
+        name.format(index): info._replace(shape=info.shape[1:], offset=info.offset + index * step)
+        for index in range(info.shape[0])
+    }
+
+
+def _as_in_folder(file: File, info: TensorInfo, folder: Folder, wanted: Wanted) -> dict[str, Entry]:
+    if (name := folder.name(info.name)) is None:
+        if folder.had(info.name) and wanted(info.name):
+            raise file.error(
+                f"hugging_face=True knows no tensor {info.name!r} in {folder.family!r}. Skip it "
+                "with rename"
+            )
+        return {}
+    if "{}" in name:
+        return {n: _entry(file, it) for n, it in _experts(file, info, name).items() if wanted(n)}
+    if not wanted(name):
+        return {}
+    entry = _entry(file, info, folder.rows(info.name, info.shape))
+    if not folder.is_one_more(info.name):
+        return {name: entry}
+    if len(info.shape) != 1:
+        raise file.error(f"{info.name!r} is a norm's scale, but has the shape {info.shape}")
+    return {name: entries.mapped(entry, lambda scale: scale - scale.dtype.type(1))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,12 +187,18 @@ def _splits(first: _Split, files: contextlib.ExitStack) -> list[_Split]:
     return found
 
 
-def read(file: File, files: contextlib.ExitStack, wanted: Wanted) -> dict[str, Entry]:
-    found: dict[str, Entry] = {}
-    for split in _splits(_Split.of(file), files):
+def read(
+    file: File, files: contextlib.ExitStack, wanted: Wanted, hugging_face: bool
+) -> dict[str, Entry]:
+    first, found, seen = _Split.of(file), {}, set()
+    folder = Folder(file, first.keys) if hugging_face else None
+    for split in _splits(first, files):
         for info in split.tensors:
-            if info.name in found:
+            if info.name in seen:
                 raise split.file.error(f"{info.name!r} is in an earlier part too")
-            if wanted(info.name):
+            seen.add(info.name)
+            if folder:
+                found |= _as_in_folder(split.file, info, folder, wanted)
+            elif wanted(info.name):
                 found[info.name] = _entry(split.file, info)
     return found

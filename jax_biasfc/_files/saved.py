@@ -81,7 +81,7 @@ class _Writer:
         self.names[id(array)] = name, array
         return name
 
-    def describe(self, name: str, leaf: Any) -> dict[str, Any]:
+    def describe(self, name: str, leaf: Any, is_swapped: bool | None) -> dict[str, Any]:
         if isinstance(leaf, QuantizedWeights):
             layout = leaf._layout
             parts = {
@@ -92,7 +92,8 @@ class _Writer:
                 )
                 if array is not None
             }
-            return {"layout": json.loads(storage.layout_to_bytes(layout)), "parts": parts}
+            fields = {"layout": json.loads(storage.layout_to_bytes(layout)), "parts": parts}
+            return fields if is_swapped is None else fields | {"swapped": is_swapped}
         described = {"tensor": self.store(name, leaf)}
         if isinstance(leaf, jax.Array) and is_key(leaf):
             return described | {"key": str(jax.random.key_impl(leaf))}
@@ -132,7 +133,8 @@ def _replace(path: Path, write: Callable[[Path], None]) -> None:
         os.replace(draft, path)
 
 
-def write(path: Path, leaves: Mapping[str, Any]) -> None:
+def write(path: Path, leaves: Mapping[str, Any], swapped: Mapping[str, bool]) -> None:
+    """`swapped` tells, for the leaves of a model, whether it has our layers or is traced."""
     import safetensors.numpy  # here, so that importing the kernels takes only JAX
 
     if path.suffix.lower() == ".gguf":
@@ -140,7 +142,9 @@ def write(path: Path, leaves: Mapping[str, Any]) -> None:
             f"save: writes safetensors, so path cannot end in .gguf; got {path.name!r}"
         )
     writer = _Writer()
-    described = {name: writer.describe(name, leaf) for name, leaf in leaves.items()}
+    described = {
+        name: writer.describe(name, leaf, swapped.get(name)) for name, leaf in leaves.items()
+    }
     metadata = {KEY: json.dumps({"version": VERSION, "leaves": described}, separators=(",", ":"))}
     try:
         _replace(path, lambda draft: safetensors.numpy.save_file(writer.arrays(), draft, metadata))
@@ -194,7 +198,10 @@ class _Reader:
 
     def leaf(self, name: str, described: Any) -> Entry:
         if "layout" in described:
-            return self.quantized(name, described["layout"], described["parts"])
+            entry = self.quantized(name, described["layout"], described["parts"])
+            # Releases before 0.2.0 did not write this field. They swapped layers for version 1.
+            is_swapped = described.get("swapped", described["layout"]["format_version"] == 1)
+            return dataclasses.replace(entry, had_swapped_layer=is_swapped is True)
         tensor = self.tensor(described["tensor"])
         if "dtype" in described:
             dtype = np.dtype(getattr(jnp, described["dtype"]).dtype)

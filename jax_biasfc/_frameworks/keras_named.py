@@ -71,9 +71,9 @@ def variables_by_name(op: str, model: Any) -> dict[str, Any]:
 def named(op: str, model: Any) -> Named:
     variables = variables_by_name(op, model)
 
-    def rebuild(values: Mapping[str, Any]) -> Any:
+    def build(values: Mapping[str, Any], _: Any) -> Any:
         """Changes the model itself, as Keras' `load_weights` does."""
         keras_methods.install(op, model, [(variables[name], v) for name, v in values.items()])
         return model
 
-    return Named({name: keras_variables.stored(v) for name, v in variables.items()}, rebuild)
+    return Named({name: keras_variables.stored(v) for name, v in variables.items()}, build)

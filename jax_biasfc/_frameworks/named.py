@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,9 +28,17 @@ _LEAVES = (
 @dataclasses.dataclass(frozen=True)
 class Named:
     leaves: dict[str, Any]
-    # Makes the same structure from a value for each name. Any value may be quantized.
-    rebuild: Callable[[Mapping[str, Any]], Any]
+    build: Callable[[Mapping[str, Any], Collection[str]], Any]  # what `rebuild` calls
     shared: Sequence[Sequence[str]] = ()  # names that can hold only one value between them
+    # For the leaves of an NNX or Equinox model: true unless its methods are traced.
+    swapped: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+
+    def rebuild(self, values: Mapping[str, Any], swapped: Collection[str] = ()) -> Any:
+        """The same structure, from a value for each name. Any value may be quantized.
+
+        A model gets our layers if `swapped` names its quantized values, and else traced methods.
+        """
+        return self.build(values, swapped)
 
 
 def _join(*names: str) -> str:
@@ -46,13 +54,16 @@ def joined(
         if count > 1:
             raise ValueError(f"{op}: {count} leaves have the dotted name {name!r}. Rename them.")
 
-    def rebuild(values: Mapping[str, Any]) -> Any:
-        return combine(
-            [part.rebuild({n: values[_join(at, n)] for n in part.leaves}) for at, part in parts]
-        )
+    def rebuilt(at: str, part: Named, values: Mapping[str, Any], swapped: Collection[str]) -> Any:
+        own = {name: values[_join(at, name)] for name in part.leaves}
+        return part.rebuild(own, {name for name in own if _join(at, name) in swapped})
 
-    shared = [[_join(at, n) for n in names] for at, part in parts for names in part.shared]
-    return Named(dict(pairs), rebuild, shared)
+    return Named(
+        dict(pairs),
+        lambda values, swapped: combine([rebuilt(*pair, values, swapped) for pair in parts]),
+        [[_join(at, n) for n in names] for at, part in parts for names in part.shared],
+        {_join(at, n): flag for at, part in parts for n, flag in part.swapped.items()},
+    )
 
 
 def of_tree(op: str, tree: Any, *, is_module: bool = False) -> Named:
@@ -67,9 +78,9 @@ def of_tree(op: str, tree: Any, *, is_module: bool = False) -> Named:
         if library := owner(node):
             return library.named(op, node)
         if isinstance(node, _LEAVES):
-            return Named({"": node}, lambda values: values[""])
+            return Named({"": node}, lambda values, _: values[""])
         if is_module or (name and callable(node)):
-            return Named({}, lambda _: node)
+            return Named({}, lambda *_: node)
         raise TypeError(
             f"{op}: needs a pytree of arrays and QuantizedWeights, or an NNX, Equinox or Keras "
             f"model; got a {type(node).__name__}{f' at {name!r}' * bool(name)}"
@@ -83,11 +94,13 @@ def of_tree(op: str, tree: Any, *, is_module: bool = False) -> Named:
     return joined(op, parts, lambda leaves: jax.tree.unflatten(structure, leaves))
 
 
-def suit_our_layers(op: str, uses: Iterable[WeightPath], like: Mapping[str, Any]) -> bool:
+def suit_our_layers(
+    op: str, uses: Iterable[WeightPath], like: Mapping[str, Any], swapped: Collection[str]
+) -> bool:
     """Whether swapping layers is enough for the quantized weights that a model is to hold.
 
-    Tracing makes version 2, and then any code of the model's may read those weights. Where `like`
-    is quantized already, the model's code knows what to do.
+    It is if they come from such layers, which `swapped` names, and go into such layers. Where
+    `like` is quantized already, the model's code knows what to do.
     """
     suit = True
     for use in uses:
@@ -101,7 +114,9 @@ def suit_our_layers(op: str, uses: Iterable[WeightPath], like: Mapping[str, Any]
         if use.matrix and not fits and q.shape == q.shape[:1] * 2:
             raise ValueError(
                 f"{op}: {use.full_path!r} is {q} in the file, but its layer sums over other axes. "
-                "Other tools' matrices are [outputs, inputs], and Flax's are [inputs, outputs]."
+                "Other tools' matrices are [outputs, inputs], and Flax's are [inputs, outputs]. "
+                "Name it in `transpose`."
             )
-        suit = suit and fits and layout.format.version == 1
+        is_alias = use.full_path not in like  # An `eqx.nn.Shared` stores it under another path.
+        suit = suit and fits and (is_alias or use.full_path in swapped)
     return suit

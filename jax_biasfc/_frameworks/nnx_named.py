@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from flax import nnx
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._frameworks import nnx_methods, nnx_models, nnx_variables
 from jax_biasfc._frameworks.named import Named, joined, of_tree, suit_our_layers
+from jax_biasfc._frameworks.traced_methods import has_traced_methods
 from jax_biasfc._frameworks.weight_paths import WeightPath, dotted
 
 
@@ -78,23 +80,23 @@ def _floats_for_hooks(op: str, model: Any, values: list[Any]) -> list[Any]:
 def named(op: str, model: Any) -> Named:
     if isinstance(model, nnx.Variable):
         value = of_tree(op, _held(model), is_module=True)
-        return dataclasses.replace(
-            value, rebuild=lambda values: _with(model, value.rebuild(values))
-        )
+        return Named(value.leaves, lambda values, _: _with(model, value.rebuild(values)))
 
-    parts, ties = [], collections.defaultdict(list)
-    for _, path, name, child in nnx_models.arrays(model):
+    arrays, parts, ties = nnx_models.arrays(model), [], collections.defaultdict(list)
+    for _, path, name, child in arrays:
         prefix, part = dotted((*path, name)), of_tree(op, _held(child), is_module=True)
         parts.append((prefix, part))
         for inner in part.leaves:
             ties[id(child), inner].append(dotted(filter(None, (prefix, inner))))
 
-    def combine(values: list[Any]) -> Any:
-        copy = nnx.clone(model, graph=True)
+    whole = joined(op, parts, list)
+
+    def build(by_name: Mapping[str, Any], swapped: Collection[str]) -> Any:
+        values, copy = whole.rebuild(by_name), nnx.clone(model, graph=True)
         is_quantized = any(isinstance(value, QuantizedWeights) for value in values)
         if not (is_quantized and isinstance(copy, nnx.Module)):
             _fill(copy, values)
-        elif suit_our_layers(op, _uses_with(copy, values), whole.leaves):
+        elif suit_our_layers(op, _uses_with(copy, values), whole.leaves, swapped):
             copy = nnx_models.accelerated(op, copy)
             _fill(copy, values)
         else:
@@ -103,5 +105,5 @@ def named(op: str, model: Any) -> Named:
         return copy
 
     shared = [names for names in ties.values() if len(names) > 1]
-    whole = joined(op, parts, combine)
-    return dataclasses.replace(whole, shared=shared)
+    is_traced = any(has_traced_methods(node) for nodes, *_ in arrays for node in nodes)
+    return Named(whole.leaves, build, shared, dict.fromkeys(whole.leaves, not is_traced))

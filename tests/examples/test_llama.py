@@ -1,14 +1,16 @@
 """The Llama example, beside the logits that `transformers` gave for a tiny random model."""
 
 import importlib.util
+import json
 import sys
 
 import numpy as np
 import pytest
-from files import FIXTURES, values
+from files import FIXTURES, copy_of, values
 from helpers import compile_quickly, kernels_in, run
 from paths import ROOT
 from processes import python
+from safetensors.numpy import save_file
 
 import jax_biasfc as bfc
 
@@ -45,6 +47,69 @@ def test_quantized_weights_of_every_type_are_read_by_kernels():
     assert kernels_in(compiled).count("quantized_v2") == 14
     expected = all_logits(config, values(params))[3]
     np.testing.assert_allclose(compiled(*arguments)[0][0], expected, atol=1e-3)
+
+
+def with_keys(monkeypatch, changes):
+    keys = bfc.metadata(FIXTURES / "plain.gguf") | {f"llama.{k}": v for k, v in changes.items()}
+    monkeypatch.setattr(bfc, "metadata", lambda _: keys)
+    return llama.load(FIXTURES / "plain.gguf")[0]
+
+
+def test_a_gguf_file_s_keys_are_read_as_llama_cpp_reads_them_or_refused():
+    plain = np.array(llama.load(FIXTURES / "plain.gguf")[0].frequencies)
+    for changes, factor in [
+        ({"rope.scale_linear": 4.0}, 4),
+        ({"rope.scaling.factor": 2.0, "rope.scale_linear": 4.0}, 2),
+        ({"rope.scaling.factor": 2.0, "rope.scaling.type": "none"}, 1),
+        ({"rope.scaling.factor": 0.0, "rope.scaling.type": "linear"}, 1),
+    ]:
+        with pytest.MonkeyPatch.context() as patch:
+            np.testing.assert_allclose(with_keys(patch, changes).frequencies, plain / factor)
+    for key, value in {
+        "rope.dimension_count": 4,
+        "rope.scaling.attn_factor": 1.5,
+        "attention.causal": False,
+        "final_logit_softcapping": 30.0,
+    }.items():
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match=key):
+            with_keys(patch, {key: value})
+
+
+def changed_folder(tmp_path, keys, tensors):
+    """The plain folder, without the tensors that are given as `None`."""
+    folder = copy_of("plain", tmp_path)
+    (folder / "config.json").write_text(json.dumps(bfc.metadata(folder) | keys))
+    tensors = {n: np.asarray(a) for n, a in (bfc.load(folder) | tensors).items() if a is not None}
+    for path in folder.glob("model*"):
+        path.unlink()
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "cause"),
+    [
+        ({}, {"lm_head.weight": None}, r"lacks \['head'\]"),
+        ({}, {"model.norm.bias": np.ones(32)}, r"has \['norm_bias'\]"),
+        ({"attention_bias": True}, {}, "Block 0 lacks .*'q_bias'"),
+        ({"model_type": "qwen3"}, {}, "lacks .*'q_norm'"),
+        ({"num_hidden_layers": 3}, {}, "number of blocks is 2"),
+        ({"head_dim": 4}, {}, "width of q is 32"),
+        ({"partial_rotary_factor": 0.5}, {}, "turns is 0.5"),
+    ],
+)
+def test_a_folder_that_is_another_model_is_refused(tmp_path, keys, tensors, cause):
+    with pytest.raises(ValueError, match=cause):
+        llama.load(changed_folder(tmp_path, keys, tensors))
+
+
+def test_a_head_s_bias_and_the_stop_tokens_for_generation(tmp_path):
+    bias = np.arange(64, dtype=np.float32)
+    folder = changed_folder(tmp_path, {}, {"lm_head.bias": bias})
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
+    config, params, _ = llama.load(folder)
+    assert config.stop_tokens == (2, 7, 9)
+    np.testing.assert_allclose(all_logits(config, params), EXPECTED["logits"] + bias, atol=1e-4)
 
 
 def test_a_gguf_file_s_tokenizers():

@@ -50,3 +50,13 @@ def test_a_layer_with_its_own_code_reads_them_packed(tmp_path):
     loaded, x = bfc.load(tmp_path / "a", Doubled(**options)), np.ones(64, np.float32)
     assert isinstance(loaded, Doubled) and loaded.weight.bits == 8
     np.testing.assert_allclose(loaded(x), 2 * small.weight.dequantize() @ x, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{"bits": 5}, {"example": (np.ones(64, np.float32),)}], ids=["swapped", "traced"]
+)
+def test_the_kind_of_model_that_was_saved_comes_back(tmp_path, options):
+    like = eqx.nn.Linear(64, 32, key=jax.random.key(0))
+    saved = bfc.equinox.quantize(like, **options)
+    bfc.save(tmp_path / "a", saved)
+    assert type(bfc.load(tmp_path / "a", like)) is type(saved)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from files import FIXTURES
 from flax import nnx
 from helpers import kernels_in
 from jax.sharding import AxisType
@@ -85,3 +86,23 @@ def test_sharding_annotations_place_the_weights(tmp_path):
     with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))):
         loaded = bfc.load(tmp_path / "a", nnx.eval_shape(layer))
     assert loaded.kernel.get_value()._packed.codes.sharding.spec == P("x", None, None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"bits": 5}, {"example": (np.ones((1, 64), np.float32),)}],
+    ids=["swapped", "traced"],
+)
+def test_the_kind_of_model_that_was_saved_comes_back(tmp_path, options):
+    like = nnx.Linear(64, 32, rngs=nnx.Rngs(0))
+    saved = bfc.nnx.quantize(like, **options)
+    bfc.save(tmp_path / "a", [saved])
+    assert type(bfc.load(tmp_path / "a", like, rename=lambda name: name[2:])) is type(saved)
+
+
+def test_another_tool_s_square_matrix_fills_a_layer():
+    name, x = "model.layers.0.self_attn.q_proj.weight", np.arange(64, dtype=np.float32)
+    like = nnx.eval_shape(lambda: nnx.Linear(64, 64, use_bias=False, rngs=nnx.Rngs(0)))
+    layer = bfc.load(FIXTURES / "gptq", like, rename={name: "kernel"}.get)
+    w = bfc.load(FIXTURES / "gptq")[name].dequantize()
+    np.testing.assert_allclose(layer(x), np.asarray(w) @ x, atol=1e-3)
