@@ -13,7 +13,6 @@ from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
 from jax.experimental import io_callback
 from rewriting import (
     absorbed,
-    always_native,  # noqa: F401
     assert_close,
     assert_same,
     normal,
@@ -22,12 +21,12 @@ from rewriting import (
 
 import jax_biasfc as bfc
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 policies = jax.checkpoint_policies
 
 
-def operands(dtype=jnp.float32):
-    return normal(2, 8), normal(4, 8, 8, dtype=dtype), normal(4, 8)
+def operands():
+    return normal(2, 128), normal(4, 128, 128, dtype=jnp.bfloat16), normal(4, 128)
 
 
 def layer(h, w, b):
@@ -39,7 +38,7 @@ def scanned(x, ws, bs, layer=layer, **options):
 
 
 def nested(x, ws, bs):
-    stacks = ws.reshape(2, 2, 8, 8), bs.reshape(2, 2, 8)
+    stacks = ws.reshape(2, 2, 128, 128), bs.reshape(2, 2, 128)
     return lax.scan(lambda h, p: scanned(h, *p), x, stacks)
 
 
@@ -71,16 +70,16 @@ STACKED = {
 
 @pytest.mark.parametrize("name", STACKED)
 def test_weights_are_read_from_their_stack(name):
-    args = operands(jnp.bfloat16)
+    args = operands()
     assert absorbed(STACKED[name], *args) == [{"slice", "convert", "transpose", "bias"}]
     assert_same(STACKED[name], *args)
 
 
 def test_a_stack_whose_layers_are_not_contiguous_is_sliced():
     def model(x, ws, bs):
-        return scanned(x, ws.reshape(8, 4, 8).swapaxes(0, 1), bs)
+        return scanned(x, ws.reshape(128, 4, 128).swapaxes(0, 1), bs)
 
-    assert absorbed(model, *operands()) == [{"transpose", "bias"}]
+    assert absorbed(model, *operands()) == [{"convert", "transpose", "bias"}]
     assert [row.copied for row in bfc.explain(model, *operands())] == [True]
     assert_same(model, *operands())
 
@@ -101,7 +100,7 @@ TRANSFORMS = {
     "forward mode": lambda f: lambda *args: jax.jvp(f, args, args),
     "gradient penalty": lambda f: jax.grad(lambda *a: jnp.square(jax.grad(f)(*a)).sum(), 1),
     "ensemble": lambda f: (
-        lambda x, ws, bs: jax.vmap(f, (None, 0, None))(x, ws + x[:, :1, None, None], bs)
+        lambda x, ws, bs: jax.vmap(f, (None, 0, None))(x, jnp.stack([ws, -ws]), bs)
     ),
     "gradient of vmap": lambda f: jax.grad(lambda *a: jax.vmap(f, (0, None, None))(*a).sum(), 1),
 }
@@ -113,7 +112,7 @@ def test_transformations_of_a_scan(name):
 
 
 def test_transposing_a_scan():
-    x, ws, _ = operands(jnp.bfloat16)
+    x, ws, _ = operands()
 
     def transposed(f):
         return lambda v: jax.linear_transpose(f, v)(f(v))
@@ -130,7 +129,7 @@ def test_transposing_a_scan():
 
 def test_gradients_are_summed_in_the_type_that_the_program_sums_them_in():
     """bf16 cannot count past 256, and float16 overflows where two users' gradients cancel."""
-    x = jnp.ones((1, 8))
+    x = jnp.ones((1, 128))
 
     def repeated(step):
         return lax.scan(lambda total, _: (total + step().sum(), None), 0.0, length=1000)[0]
@@ -146,7 +145,7 @@ def test_gradients_are_summed_in_the_type_that_the_program_sums_them_in():
             + ((x @ u + c) * 1e5 - (x @ u + c) * (1e5 - 8)).sum()
         )
 
-    w, b = jnp.ones((8, 8), jnp.bfloat16), jnp.ones(8, jnp.bfloat16)
+    w, b = jnp.ones((128, 128), jnp.bfloat16), jnp.ones(128, jnp.bfloat16)
     args = (w, b, w, w, jnp.stack([w, w])), (w.astype(jnp.float16), b.astype(jnp.float16))
     assert all("convert" in names for names in absorbed(model, *args))
     _, gradients = run_native(jax.value_and_grad(bfc.accelerate(model), (0, 1)), *args)
@@ -185,11 +184,13 @@ def test_the_next_forms_of_control_flow_are_followed(flag):
 
 def test_accelerating_a_gradient_and_accelerating_twice():
     assert_same(jax.grad(lambda *args: loss(*args, STACKED["checkpoint"]), 1), *operands())
-    assert absorbed(bfc.accelerate(scanned), *operands()) == [{"slice", "transpose", "bias"}]
+    assert absorbed(bfc.accelerate(scanned), *operands()) == [
+        {"slice", "convert", "transpose", "bias"}
+    ]
 
 
 def test_a_mapped_while_loop():
-    assert_same(jax.vmap(looping, (0, None, None)), normal(5, 2, 8), *operands()[1:])
+    assert_same(jax.vmap(looping, (0, None, None)), normal(5, 2, 128), *operands()[1:])
 
 
 @pytest.mark.parametrize("bits", [None, 4])
@@ -205,12 +206,12 @@ def test_calls_of_fc_are_given_w_index(bits):
 
 
 def test_a_scan_copies_no_slice_and_training_needs_no_more_memory():
-    shapes = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((1, 256), (8, 256, 256), (8, 256))]
+    shapes = jnp.ones((1, 256)), jnp.ones((8, 256, 256), jnp.bfloat16), jnp.ones((8, 256))
 
     def temporary(fun):
         return jax.jit(fun).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
 
-    one_slice = 256 * 256 * 4
+    one_slice = 256 * 256 * 4  # as XLA would widen it
     assert temporary(bfc.accelerate(loss)) < one_slice / 8
     plain, ours = (temporary(jax.grad(f, 1)) for f in (loss, bfc.accelerate(loss)))
     assert ours < plain + 2 * one_slice  # A gradient for the whole stack at each step takes 8.
@@ -221,7 +222,7 @@ def test_weights_reshaped_ahead_of_a_scan_are_not_saved_for_each_step():
         w = w.reshape(256, 256).T
         return lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=16)[0].sum()
 
-    shapes = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((1, 256), (256, 16, 16))]
+    shapes = jnp.ones((1, 256)), jnp.ones((256, 16, 16), jnp.bfloat16)
     compiled = jax.jit(jax.grad(bfc.accelerate(model))).lower(*shapes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256 * 4
 
@@ -249,9 +250,9 @@ def test_custom_rules_are_kept():
     ("policy", "products"),
     [
         (policies.nothing_saveable, []),
-        (policies.dots_saveable, ["f32[2,8]", "f32[4,2,8]"]),
-        (policies.dots_with_no_batch_dims_saveable, ["f32[2,8]"]),
-        (policies.save_only_these_names("heads"), ["f32[4,2,8]"]),
+        (policies.dots_saveable, ["f32[2,128]", "f32[4,2,128]"]),
+        (policies.dots_with_no_batch_dims_saveable, ["f32[2,128]"]),
+        (policies.save_only_these_names("heads"), ["f32[4,2,128]"]),
     ],
 )
 def test_checkpoint_policies_save_the_same_products(policy, products):
@@ -264,7 +265,7 @@ def test_checkpoint_policies_save_the_same_products(policy, products):
         with contextlib.redirect_stdout(io.StringIO()) as text:
             print_saved_residuals(fun, *operands())
         types = [line.split()[0] for line in text.getvalue().splitlines()]
-        for argument in ("f32[2,8]", "f32[4,8,8]", "f32[4,8]"):
+        for argument in ("f32[2,128]", "bf16[4,128,128]", "f32[4,128]"):
             types.remove(argument)
         return sorted(types)
 
@@ -298,14 +299,14 @@ def test_a_ref_is_written_through():
 
         return scanned(x, ws, bs, jax.jit(counting))[0]
 
-    ours, plain = (jax.new_ref(jnp.zeros((2, 8))) for _ in range(2))
+    ours, plain = (jax.new_ref(jnp.zeros((2, 128))) for _ in range(2))
     assert None not in absorbed(model, *operands(), ours)
     assert_close(bfc.accelerate(model)(*operands(), ours), model(*operands(), plain))
     assert_close(ours[...], plain[...])
 
 
 def test_constants_of_inner_functions():
-    x, ws, bs = operands(jnp.bfloat16)
+    x, ws, bs = operands()
     inner = jax.checkpoint(jax.jit(lambda h: layer(h, ws[0], np.asarray(bs)[0])))
 
     def model(x):

@@ -9,17 +9,16 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from rewriting import absorbed, always_native, assert_close, assert_same, normal  # noqa: F401
+from rewriting import absorbed, assert_close, assert_same, normal
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import policy
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 
 
 def operands():
-    return normal(3, 8), normal(8, 12, dtype=BF16), normal(12)
+    return normal(3, 256), normal(256, 192, dtype=BF16), normal(192)
 
 
 def twice_used(x, w, b):
@@ -41,14 +40,14 @@ LAYERS = {
     "transposed": (lambda x, w, b: b[None] @ w.astype(F32).T, {"convert", "transpose"}),
     "weights first": (lambda x, w, b: w.T @ x[0] + b, {"transpose", "bias"}),
     "mapped": (lambda x, w, b: jax.vmap(lambda v: w.T @ v + b)(x), {"transpose", "bias"}),
-    "reshaped": (lambda x, w, b: x[:, :4] @ w.astype(F32).reshape(4, 24), {"convert"}),
-    "reshaped after a transpose": (lambda x, w, b: x @ w.astype(F32).T.reshape(8, 12), set()),
-    "static slice": (lambda x, w, b: x[:, :4] @ w.reshape(2, 4, 12)[1], {"slice"}),
-    "partial slice": (lambda x, w, b: x[:, :4] @ w.reshape(2, 4, 12)[1, :, 2:], {"slice"}),
+    "reshaped": (lambda x, w, b: x[:, :128] @ w.astype(F32).reshape(128, 384), {"convert"}),
+    "reshaped after a transpose": (lambda x, w, b: x @ w.T.reshape(256, 192), set()),
+    "static slice": (lambda x, w, b: x[:, :128] @ w.reshape(2, 128, 192)[1], {"slice"}),
+    "partial slice": (lambda x, w, b: x[:, :128] @ w.reshape(2, 128, 192)[1, :, 32:], {"slice"}),
     "narrowed": (lambda x, w, b: x @ (w.astype(F32) * 1e6).astype(F16).astype(F32), {"convert"}),
     "same width": (lambda x, w, b: x @ (w * 1e6).astype(F16), set()),
     "truncated": (lambda x, w, b: x @ (w * 9).astype(jnp.int8).astype(F32), {"convert"}),
-    "int32 weights": (lambda x, w, b: x @ (w * 999).astype(jnp.int32).astype(F32), set()),
+    "int32 weights": (lambda x, w, b: x @ (w * 999).astype(jnp.int32).astype(F16), set()),
     "narrow result": (lambda x, w, b: x.astype(BF16) @ w + b.astype(BF16), {"bias"}),
     "widened result": (lambda x, w, b: (x.astype(BF16) @ w + b).astype(BF16), set()),
     "product used twice": (twice_used, set()),
@@ -90,7 +89,7 @@ def test_two_products_in_one_sum():
 
 
 def test_contractions_with_more_axes():
-    sizes = dict(zip("bghkdnt", (2, 3, 4, 5, 6, 7, 2), strict=True))
+    sizes = dict(zip("bghkdnt", (2, 3, 4, 128, 64, 160, 2), strict=True))
     specs = [
         "btk,khd->bthd",
         "bthd,hdn->btn",
@@ -102,9 +101,12 @@ def test_contractions_with_more_axes():
         "gnk,gk->gn",
         "kb,nk->bn",
     ]
+    sides = [spec[: spec.index("-")].split(",") for spec in specs]
+    shapes = [[[sizes[a] for a in side] for side in pair] for pair in sides]
+    # The larger side is the weights.
     pairs = [
-        [normal(*(sizes[a] for a in side), seed=i) for side in spec[: spec.index("-")].split(",")]
-        for i, spec in enumerate(specs)
+        [normal(*s, dtype=BF16 if s is max(pair, key=np.prod) else F32) for s in pair]
+        for pair in shapes
     ]
 
     def products(pairs):
@@ -130,7 +132,7 @@ def test_a_dynamic_slice_clamps_its_index():
         return [(layer(x, stack, i), x @ stack[i]) for i in indices]
 
     indices = [*map(np.int32, (-9, -1, 1, 7)), np.uint32(2**32 - 1), np.int8(-2)]
-    args = normal(2, 8), normal(3, 8, 8), indices
+    args = normal(2, 128), normal(3, 128, 128, dtype=BF16), indices
     assert absorbed(layers, *args) == [{"slice"}] * 12
     assert_same(layers, *args)
 
@@ -140,24 +142,24 @@ def test_a_carried_stack_is_read_in_place_only_after_its_update():
         def step(carry, i):
             x, cache = carry
             x = x @ cache[i]
-            cache = cache.at[i, 0].set(x[0])
+            cache = cache.at[i, 0].set(0.5)
             return (x @ cache[i], cache), None
 
         return lax.scan(step, (x, cache), jnp.arange(3))[0]
 
-    assert absorbed(attend, normal(2, 8), normal(3, 8, 8)) == [set(), {"slice"}]
-    assert_same(attend, normal(2, 8), normal(3, 8, 8))
+    assert absorbed(attend, normal(2, 128), normal(3, 128, 128, dtype=BF16)) == [set(), {"slice"}]
+    assert_same(attend, normal(2, 128), normal(3, 128, 128, dtype=BF16))
 
 
 UNTOUCHED = {
     "int32": lambda x, w: x.astype(jnp.int32) @ w.astype(jnp.int32),
     "complex64": lambda x, w: (x * 1j) @ w,
     "algorithm": lambda x, w: jnp.dot(x, w, precision=lax.DotAlgorithmPreset.F32_F32_F32),
-    "weakly typed": lambda x, w: jnp.full((3, 8), 0.5) @ jnp.full((8, 12), 2.0),
+    "weakly typed": lambda x, w: jnp.full(x.shape, 0.5) @ jnp.full(w.shape, 2.0),
     "empty": lambda x, w: x[:0] @ w,
     "no matrix": lambda x, w: jnp.einsum("k,n->kn", x[0], w[0]),
     "inside custom_linear_solve": lambda x, w: lax.custom_linear_solve(
-        lambda v: v @ w[:, :8], x, lambda _, v: v
+        lambda v: v @ w @ w.T, x, lambda _, v: v
     ),
 }
 
@@ -170,42 +172,34 @@ def test_what_no_kernel_may_compute_is_left(reason):
     assert not kernels_in(jax.jit(bfc.accelerate(fun)).lower(x, w))
 
 
-def test_the_policy_decides_and_gives_the_reason(monkeypatch):
-    def choose(work, platform):
-        return policy.Choice(work.rows == 1, f"{work.rows}x{work.depth}x{work.columns} {platform}")
-
+def test_a_function_with_no_product_for_a_kernel_is_unchanged():
     def model(x, w, b):
         return lax.scan(lambda c, v: (c, v @ w.astype(F32) + b), 0, jnp.stack([x, x]))[1]
 
-    monkeypatch.setattr(policy, "choose", choose)
-    x, w, b = operands()
-    rows = [bfc.explain(model, v, w, b)[0] for v in (x, x[0])]
-    assert [(r.native, r.reason) for r in rows] == [(False, "3x8x12 cpu"), (True, "1x8x12 cpu")]
-    ours, plain = (jax.make_jaxpr(f)(x, w, b) for f in (bfc.accelerate(model), model))
+    tiny = normal(3, 4), normal(4, 2, dtype=BF16), normal(2)
+    assert [bfc.explain(model, *args)[0].native for args in (tiny, operands())] == [False, True]
+    ours, plain = (jax.make_jaxpr(f)(*tiny) for f in (bfc.accelerate(model), model))
     assert str(ours.eqns[-1].params["jaxpr"] if len(ours.eqns) == 1 else ours) == str(plain)
 
 
-def test_precision_reaches_xla_where_lowering_falls_back(monkeypatch):
-    fun = bfc.accelerate(lambda x, w, b: jnp.dot(x, w, precision="highest"))
-    traced = jax.jit(fun).trace(*operands())
-    assert "jax_biasfc" in str(traced.jaxpr)
-    monkeypatch.setattr(policy, "choose", lambda *_: policy.Choice(False, "forced"))
-    assert "HIGHEST" in traced.lower().as_text()
+def test_precision_reaches_xla_where_lowering_falls_back():
+    fun = jax.jit(bfc.accelerate(lambda x, w, b: jnp.dot(x, w, precision="highest")))
+    assert kernels_in(fun.lower(*operands()))
+    assert "HIGHEST" in jax.export.export(fun)(*operands()).mlir_module()
 
 
 def test_explain_prints_a_table():
     def model(x, w, b):
         layers = [x @ w.astype(F32) + b for _ in range(2)]
-        return layers, bfc.fc(x, bfc.quantize(w, bits=4)), UNTOUCHED["empty"](x, w)
+        return layers, bfc.fc(x[:, :8], bfc.quantize(w[:8, :12], bits=4)), UNTOUCHED["empty"](x, w)
 
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands()]
     header, dense, quantized, empty, total = str(bfc.explain(model, *shapes)).splitlines()
     assert header.split()[:4] == ["count", "where", "x", "w"]
     line = model.__code__.co_firstlineno
-    expected = f"2 test_accelerate_products.py:{line + 1} f32[3,8] bf16[8,12] "
-    assert (
-        " ".join(dense.split()) == expected + "ab,bc->ac 192 B bfloat16 convert, bias native forced"
-    )
+    expected = f"2 test_accelerate_products.py:{line + 1} f32[3,256] bf16[256,192] "
+    expected += "ab,bc->ac 98.3 kB bfloat16 convert, bias native "
+    assert " ".join(dense.split()).startswith(expected)
     assert f".py:{line + 2}" in quantized and "quantized4[8,12]" in quantized
     assert "native, after a copy" in quantized  # It makes its weights anew at each call.
     assert " ".join(empty.split()).endswith("XLA it is empty")
@@ -216,7 +210,7 @@ def test_explain_prints_a_table():
 def test_export_with_symbolic_rows():
     x, w, b = operands()
     layer = LAYERS["convert and bias"][0]
-    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 8"), F32)
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 256"), F32)
     exported = jax.export.export(jax.jit(bfc.accelerate(layer)))(rows, w, b)
     assert_close(exported.call(x, w, b), layer(x, w, b))
 
@@ -233,7 +227,12 @@ def test_shardings_are_kept(kind):
 
         return lax.scan(block, x, (ups, downs))[0]
 
-    arrays = normal(4, 8), normal(2, 8, 12, dtype=BF16), normal(2, 12, 8), normal(12)
+    arrays = (
+        normal(4, 128),
+        normal(2, 128, 256, dtype=BF16),
+        normal(2, 256, 128, dtype=BF16),
+        normal(256),
+    )
     specs = P("data"), P(None, None, "model"), P(None, "model"), P("model")
     args = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]
     with jax.set_mesh(mesh):
@@ -248,7 +247,7 @@ def test_inside_shard_map():
     def sharded(fun):
         return jax.shard_map(fun, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
 
-    args = normal(4, 8), normal(8, 12, dtype=BF16)
+    args = normal(4, 128), normal(128, 128, dtype=BF16)
     assert_same(jnp.matmul, *args, under=sharded)
 
     def model(x, w):

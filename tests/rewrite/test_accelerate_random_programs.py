@@ -1,5 +1,6 @@
 """Random programs give the same results through `accelerate`, under the real policy."""
 
+import functools
 import random
 
 import hypothesis
@@ -15,7 +16,17 @@ from rewriting import normal
 import jax_biasfc as bfc
 
 pytestmark = pytest.mark.cpu
-WIDTH, LAYERS = 256, 2  # the least at which float32 weights reach a kernel
+WIDTH, LAYERS = 256, 2
+ROWS, SCALE = np.array([3, 200]), np.full((1, WIDTH), 1.003 / 256, np.float32)
+
+
+def rounded(array):
+    return array.astype(jnp.bfloat16).astype(jnp.float32)
+
+
+def codes(w):
+    return (w * 256).astype(jnp.int8)
+
 
 # Ways to spell a matrix, given one. Every program is linear in `x`, so that it can be transposed.
 MATRICES = [
@@ -25,6 +36,12 @@ MATRICES = [
     lambda w: w.astype(jnp.float32).T,
     lambda w: w.reshape(4, 64, WIDTH).swapaxes(0, 1).reshape(WIDTH, WIDTH),
     lambda w: lax.stop_gradient(w.astype(jnp.float32)),
+    # JAX has no derivative of `apply`, and one through a rounding would differ in its last bit.
+    lambda w: lax.stop_gradient(w).at[ROWS].apply(jnp.negative),
+    lambda w: lax.stop_gradient(w).at[ROWS].max(0),
+    lambda w: rounded(lax.stop_gradient(w)),
+    lambda w: codes(w) * rounded(jnp.asarray(SCALE)),
+    lambda w: rounded(codes(w) * SCALE),
 ]
 PRODUCTS = [
     lambda h, w: h @ w,
@@ -71,12 +88,14 @@ def block(rng, depth):
 
 
 def transformed(f, x, w, stack):
-    def of_x(x):
-        return f(x, w, stack)
+    def of_x(x, **options):
+        return f(x, w, stack, **options)
 
     return {
         "jit": of_x(x),
-        "vmap": jax.vmap(of_x)(jnp.stack([x, -2 * x])),
+        "vmap": jax.vmap(functools.partial(of_x, axis="pair"), axis_name="pair")(
+            jnp.stack([x, -2 * x])
+        ),
         "grad": jax.grad(lambda *a: jnp.sin(f(*a)).sum(), (0, 1, 2))(x, w, stack),
         "jvp": jax.jvp(f, (x, w, stack), (x[::-1], w.T, stack[::-1]))[1],
         "linear_transpose": jax.linear_transpose(of_x, x)(x),
@@ -88,7 +107,7 @@ def transformed(f, x, w, stack):
 @hypothesis.given(seed=strategies.integers(0, 2**32))
 def test_random_programs(seed):
     rng = random.Random(seed)
-    body, last = block(rng, rng.choice([1, 2, 2])), rng.choice([jnp.float32, jnp.bfloat16])
+    body, last = block(rng, rng.choice([1, 2, 2])), rng.choice([jnp.float16, jnp.bfloat16])
     types = [rng.choice([jnp.float32, jnp.bfloat16, jnp.float16]) for _ in range(2)]
     args = (
         normal(rng.choice([1, 3, 20]), WIDTH),
@@ -97,8 +116,9 @@ def test_random_programs(seed):
     )
     output = normal(WIDTH, WIDTH, dtype=last, seed=1)
 
-    def program(x, w, stack):
-        return body(x, w, stack) @ output
+    def program(x, w, stack, axis=None):
+        h = body(x, w, stack)
+        return (lax.ppermute(h, axis, [(0, 1), (1, 0)]) if axis else h) @ output
 
     with jax.numpy_dtype_promotion("standard"):
         plain, ours = (

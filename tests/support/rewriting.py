@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import kernels_in
+from helpers import compile_quickly, kernels_in
 
 import jax_biasfc as bfc
 from jax_biasfc._runtime import policy
@@ -40,14 +40,14 @@ def assert_close(actual, expected):
 
 def run_native(fun, *args):
     """`jit(fun)(*args)`, which must call a kernel."""
-    compiled = jax.jit(fun).lower(*args).compile()
+    compiled = compile_quickly(jax.jit(fun).lower(*args))
     assert kernels_in(compiled)
     return compiled(*args)
 
 
 def assert_same(fun, *args, under=lambda f: f):
     """`accelerate(fun)` calls a kernel and agrees with `fun`, under a transformation."""
-    expected = jax.jit(under(fun))(*args)
+    expected = compile_quickly(jax.jit(under(fun)).lower(*args))(*args)
     assert_close(run_native(under(bfc.accelerate(fun)), *args), expected)
 
 

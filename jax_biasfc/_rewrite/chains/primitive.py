@@ -41,6 +41,8 @@ def _is_ordinary(jaxpr: Jaxpr) -> bool:
         for inner in (eqn, *equations.equations_inside(eqn)):
             if inner.effects or jax_compat.is_high(inner) or inner.primitive.name == "shard_map":
                 return False
+            if equations.is_collective(inner):  # Only the program around it binds its axis.
+                return False
     variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
     return all(
         isinstance(aval, jax.core.ShapedArray)
