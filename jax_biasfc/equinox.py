@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import quantizing, selection
+from jax_biasfc._frameworks import quantizing
+from jax_biasfc._quantizer.options import Options
 
 with extras.needing("equinox", __name__):
     from jax_biasfc._frameworks import equinox_layers, equinox_models
@@ -31,9 +32,9 @@ def quantize(
     *,
     example: tuple[Any, ...] | None = None,
     method: str | Callable[..., Any] | None = None,
-    calibration: Sequence[tuple[Any, ...]] | None = None,
+    calibration: Iterable[Sequence[Any]] | None = None,
     bits_per_weight: float | None = None,
-    exclude: Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
     embedding_bits: int = 8,
     **quantize_options: Any,
 ) -> _Model:
@@ -46,9 +47,15 @@ def quantize(
     op = "equinox.quantize"
     equinox_models.check(op, model)
     call = quantizing.model_call(op, model, example, method, calibration)
+    options = Options.checked(
+        op,
+        given=quantize_options | {"bits_per_weight": bits_per_weight},
+        calibration=calibration,
+        exclude=exclude,
+        embedding_bits=embedding_bits,
+        swaps_layers=call is None and bits_per_weight is None,
+    )
     uses = list(equinox_models.uses(model))
-    if call is None and bits_per_weight is None:
-        weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
-        return equinox_models.installed(model, weights)
-    options = quantizing.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
-    return quantizing.quantize_module(op, model, call, uses, exclude, options, {})
+    if options.swaps_layers:
+        return equinox_models.installed(model, quantizing.by_layers(options, uses))
+    return quantizing.quantize_module(options, model, call, uses, {})

@@ -1,12 +1,12 @@
 """Faster and quantized Keras models, on Keras' JAX back end."""
 
-import fnmatch
-import glob
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import quantizing, selection, weight_paths
+from jax_biasfc._frameworks import quantizing, weight_paths
+from jax_biasfc._quantizer.options import Options
 from jax_biasfc._quantizer.uses import is_weights
 
 try:
@@ -48,29 +48,22 @@ def accelerate(model: _Model) -> _Model:
     return model
 
 
-def _with_keras_paths(exclude: Any, variables: dict[str, Any]) -> list[Any]:
-    """`exclude`, with our names in place of each glob that names a layer as Keras does."""
+def _excluded(options: Options, variables: dict[str, Any]) -> set[str]:
+    """A variable answers to our name for it, and to Keras' path from any of its layers on."""
 
-    def matching(pattern: Any, spellings: dict[str, list[str]]) -> list[str]:
-        globs = (pattern, pattern + ".*") if isinstance(pattern, str) else ()
-        return [
-            glob.escape(name)
-            for name, paths in spellings.items()
-            if any(fnmatch.fnmatchcase(path, g.replace("/", ".")) for path in paths for g in globs)
-        ]
+    def keras_paths(name: str) -> list[str]:
+        steps = variables[name].path.split("/")
+        return [".".join(steps[i:]) for i in range(len(steps))]
 
-    steps = {name: variable.path.split("/") for name, variable in variables.items()}
-    spellings = {n: [n, *(".".join(s[i:]) for i in range(len(s)))] for n, s in steps.items()}
-    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, str)
-    patterns = exclude if is_many else [exclude]
-    return [found for pattern in patterns for found in matching(pattern, spellings) or [pattern]]
+    dotted = tuple(glob.replace("/", ".") for glob in options.exclude)
+    return dataclasses.replace(options, exclude=dotted).excluded(variables, keras_paths)
 
 
 def quantize(
     model: _Model,
     example: Any,
     *,
-    calibration: Sequence[Any] | None = None,
+    calibration: Iterable[Any] | None = None,
     exclude: str | Iterable[str] = (),
     **options: Any,
 ) -> _Model:
@@ -92,24 +85,20 @@ def quantize(
     variables = keras_named.variables_by_name(op, model)
     if isinstance(calibration, Sequence):
         calibration = [x if isinstance(x, tuple) and len(x) == 1 else (x,) for x in calibration]
-    if calibration is not None:
-        options["calibration"] = calibration
+    checked = Options.checked(op, given=options, calibration=calibration, exclude=exclude)
 
     def fun(leaves: dict[str, Any], x: Any) -> Any:
         values = [leaves[name] for name in variables]
         return keras_methods.call_with(list(variables.values()), values, lambda: model(x))[0]
 
-    call, globs = quantizing.Call(fun, (example,)), _with_keras_paths(exclude, variables)
     leaves = {name: keras_variables.stored(variable) for name, variable in variables.items()}
-    small, excluded = quantizing.quantize_named(op, leaves, call, globs, options)
     matrices = [
         name
         for name, variable in variables.items()
-        if name not in excluded
-        and weight_paths.outside_our_layers(None, variable.name, leaves[name])
+        if weight_paths.outside_our_layers(None, variable.name, leaves[name])
     ]
-    left = quantizing.left_over(op, small, call, dict.fromkeys(matrices))
+    call, kept = quantizing.Call(fun, (example,)), dict.fromkeys(_excluded(checked, variables))
+    small = quantizing.by_tracing(checked, leaves, call, matrices, kept)
     changed = [n for n in variables if is_weights(small[n]) and not is_weights(leaves[n])]
     keras_methods.install(op, model, [(variables[name], small[name]) for name in changed])
-    selection.warn_of(op, left, depth=1)
     return model

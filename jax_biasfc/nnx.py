@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
-from jax_biasfc._frameworks import quantizing, selection
+from jax_biasfc._frameworks import quantizing
+from jax_biasfc._quantizer.options import Options
 
 with extras.needing("flax", __name__):
     from jax_biasfc._frameworks import nnx_layers, nnx_models
@@ -32,9 +33,9 @@ def quantize(
     *,
     example: tuple[Any, ...] | None = None,
     method: str | Callable[..., Any] | None = None,
-    calibration: Sequence[tuple[Any, ...]] | None = None,
+    calibration: Iterable[Sequence[Any]] | None = None,
     bits_per_weight: float | None = None,
-    exclude: Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
     embedding_bits: int = 8,
     **quantize_options: Any,
 ) -> _Model:
@@ -59,12 +60,17 @@ def quantize(
     op = "nnx.quantize"
     nnx_models.check(op, model)
     call = quantizing.model_call(op, model, example, method, calibration)
-    if call is None and bits_per_weight is None:
+    options = Options.checked(
+        op,
+        given=quantize_options | {"bits_per_weight": bits_per_weight},
+        calibration=calibration,
+        exclude=exclude,
+        embedding_bits=embedding_bits,
+        swaps_layers=call is None and bits_per_weight is None,
+    )
+    if options.swaps_layers:
         model = nnx_models.accelerated(op, model)
-        uses = nnx_models.uses(model)
-        weights = selection.quantize_all(op, uses, exclude, embedding_bits, quantize_options)
-        nnx_models.install(model, weights)
+        nnx_models.install(model, quantizing.by_layers(options, nnx_models.uses(model)))
         return model
-    options = quantizing.options(op, calibration, bits_per_weight, embedding_bits, quantize_options)
     uses, kept = nnx_models.uses(model), nnx_models.kept_in_floats(model)
-    return quantizing.quantize_module(op, model, call, uses, exclude, options, kept)
+    return quantizing.quantize_module(options, model, call, uses, kept)

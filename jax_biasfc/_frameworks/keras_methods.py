@@ -12,11 +12,10 @@ from typing import Any
 
 import jax
 import keras
-from keras.src.backend.common import masking, stateless_scope, symbolic_scope
 
 from jax_biasfc._calling import arguments, function
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import keras_variables, traced_methods
+from jax_biasfc._frameworks import keras_variables, private_names, traced_methods
 from jax_biasfc._rewrite.walker import Walker
 
 # Those after the first are keras-hub's, which reach the layers without calling the model.
@@ -46,7 +45,7 @@ class _Scope(keras.StatelessScope):
 
     def __init__(self, values: dict[int, Any]) -> None:
         super().__init__(collect_losses=True, initialize_variables=False)
-        outer = stateless_scope.get_stateless_scope()
+        outer = private_names.keras_scope()
         self.state_mapping = {**(outer.state_mapping if outer else {}), **values}
         self.assigned: dict[int, Any] = {}
 
@@ -72,17 +71,17 @@ def _uncast(variable: Any) -> Any:
     """Unlike `variable.value`, it is not rounded to the type that the layer computes in."""
     if keras_variables.is_packed(variable):
         return keras_variables.stored(variable)
-    scope = stateless_scope.get_stateless_scope()
+    scope = private_names.keras_scope()
     value = scope.get_current_value(variable) if scope else None
-    return variable._value if value is None else value
+    return private_names.keras_value(variable) if value is None else value
 
 
 def _take_losses(model: Any, scope: _Scope) -> list[tuple[Any, Any]]:
     """Each loss that was added in `scope`, with its layer, which forgets it."""
-    found = []
+    found, layers = [], private_names.keras_layers(model)
     for loss in scope.losses:
-        owner = next((it for it in model._flatten_layers() if id(loss) in it._loss_ids), model)
-        owner._loss_ids.discard(id(loss))
+        owner = next((it for it in layers if id(loss) in private_names.keras_loss_ids(it)), model)
+        private_names.keras_loss_ids(owner).discard(id(loss))
         found.append((owner, loss))
     return found
 
@@ -95,7 +94,7 @@ def _rewritten(model: Any, variables: list[Any], values: list[Any], fun: Callabl
         outputs, scope = call_with(variables, values, fun)
         losses = _take_losses(model, scope)
         assigned[:], owners[:] = scope.assigned.values(), [owner for owner, _ in losses]
-        masks = [masking.get_keras_mask(y) for y in jax.tree.leaves(outputs)]
+        masks = [private_names.keras_mask(y) for y in jax.tree.leaves(outputs)]
         updates = [scope.get_current_value(variable) for variable in assigned]
         return outputs, masks, updates, [loss for _, loss in losses]
 
@@ -104,7 +103,7 @@ def _rewritten(model: Any, variables: list[Any], values: list[Any], fun: Callabl
     outputs, masks, updates, losses = box.skeleton.fill(results)[0]
     for y, mask in zip(jax.tree.leaves(outputs), masks, strict=True):
         if mask is not None:
-            masking.set_keras_mask(y, mask)
+            private_names.set_keras_mask(y, mask)
     for variable, value in zip(assigned, updates, strict=True):
         variable.assign(value)
     for owner, loss in zip(owners, losses, strict=True):
@@ -121,7 +120,7 @@ def _traced(model: Any, original: Callable[..., Any]) -> Callable[..., Any]:
         variables = [v for v in variables if not keras_variables.has_stand_in(v)]
         is_packed = any(map(keras_variables.is_packed, variables))
         inputs = jax.tree.leaves((args, kwargs))
-        is_symbolic = symbolic_scope.in_symbolic_scope() or any(
+        is_symbolic = private_names.keras_is_symbolic() or any(
             map(keras.backend.is_keras_tensor, inputs)
         )
         if is_symbolic or not model.built or (_is_tracing.get() and not is_packed):
@@ -162,6 +161,6 @@ def install(op: str, model: Any, values: list[tuple[Any, Any]]) -> None:
     if is_quantized:
         check_variables(op)
     keras_variables.assign(model, values)
-    for layer in model._flatten_layers() if is_quantized else ():
+    for layer in private_names.keras_layers(model) if is_quantized else ():
         if layer is model or isinstance(layer, keras.Model):
             trace_methods(layer)

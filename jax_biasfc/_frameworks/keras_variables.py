@@ -15,6 +15,7 @@ import jax
 import keras
 
 from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._frameworks import private_names
 
 # By a packed variable's id, the array that `accelerate` shows in its place. Keras' own scope would
 # not do: a sampler opens another inside its loop, with only the variables that are listed.
@@ -48,7 +49,7 @@ class _Packed:
         if value is None:
             q = stored(self)
             value = q.dequantize(q.dtype)
-        return self._maybe_autocast(value)  # type: ignore[attr-defined]
+        return private_names.keras_autocast(self, value)
 
     def assign(self, value: Any) -> NoReturn:
         raise ValueError(
@@ -113,23 +114,28 @@ def _hold(variable: Any, value: Any) -> list[Any]:
         variable.assign(value)
         return [variable]
     arrays, structure = jax.tree.flatten_with_path(value)
-    parts = []
+    parts: list[_Part] = []
     for keys, array in arrays:
-        name = f"{variable.name}_{jax.tree_util.keystr(keys, simple=True)}"
+        # Keras' state trees go by path, and pass over one that they lack. The first part has that
+        # of the whole, so that its shape is an error between a float model and a quantized one.
+        suffix = f"_{jax.tree_util.keystr(keys, simple=True)}" if parts else ""
+        name = variable.name + suffix
         part = _Part(array, dtype=array.dtype.name, trainable=False, autocast=False, name=name)
+        private_names.set_keras_path(part, variable.path + suffix)
         part.whole = variable
         parts.append(part)
     kind: Any = type(variable)
     variable.__class__ = _packed_class(kind)
-    variable.parts, variable.structure, variable._value = parts, structure, None
+    variable.parts, variable.structure = parts, structure
+    private_names.drop_keras_value(variable)
     return parts
 
 
 def assign(model: Any, values: list[tuple[Any, Any]]) -> None:
     """Gives variables of `model` arrays or `QuantizedWeights`, whichever they held before."""
     listed = {id(variable): _hold(variable, value) for variable, value in values}
-    for layer in model._flatten_layers():
-        own = layer._trainable_variables, layer._non_trainable_variables
+    for layer in private_names.keras_layers(model):
+        own = private_names.keras_variable_lists(layer)
         for variables in own:
             now: list[Any] = []
             for whole in wholes(variables):

@@ -11,21 +11,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array, lax
 
 from jax_biasfc._base import checks
 from jax_biasfc._base.formulas import ACTIVATIONS
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import patches
+from jax_biasfc._frameworks import patches, private_names
 from jax_biasfc._frameworks.flax_dense import dense
 from jax_biasfc._frameworks.nnx_variables import hook, read
 from jax_biasfc._ops.bias_add import bias_add
 
+_PROMOTE_DTYPE = private_names.nnx_promote_dtype()
+
 
 def setting(layer: Any) -> str | None:
     """Which of Flax's own settings makes the layer more than a plain product."""
-    if layer.promote_dtype is not promote_dtype:
+    if layer.promote_dtype is not _PROMOTE_DTYPE:
         return "it has its own promote_dtype"
     is_lax = getattr(layer, "dot_general", None) in (None, lax.dot_general)
     if not is_lax or getattr(layer, "dot_general_cls", None) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import classes, nnx_models, nnx_variables, traced_methods
+from jax_biasfc._frameworks import classes, nnx_models, nnx_variables, private_names, traced_methods
 from jax_biasfc._frameworks.nnx_variables import Quantized
 
 _WAS = "quantized_from"  # in a variable's metadata, unless it was a `Param`
@@ -38,8 +38,7 @@ def _packed(module: Any) -> Iterator[tuple[Any, ...]]:
 class _NNX:
     def subclass(self, user: Any, members: dict[str, Any]) -> type:
         bases = (_Unwatched, user) if classes.watches_subclasses(user, nnx.Module) else (user,)
-        members = members | {"_pytree__nodes": user._pytree__nodes}
-        return type(user)(user.__name__, bases, members, pytree=user._pytree__is_pytree)
+        return private_names.nnx_subclass(user, bases, members)
 
     def holds_packed(self, module: Any) -> bool:
         return any(_packed(module))

@@ -1,7 +1,6 @@
 """`WeightPath`: one way in which a model holds an array, and how its layer reads that."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -40,11 +39,6 @@ class WeightPath:
     def pinned(self, reason: str) -> "WeightPath":
         """This use, kept in floats."""
         return dataclasses.replace(self, matrix=None, reason=reason) if self.matrix else self
-
-    def matches(self, pattern: str) -> bool:
-        # Weights outside our layers may be named themselves, as they may have no layer to name.
-        paths = (self.path,) if self.matrix else (self.path, self.full_path)
-        return any(fnmatch.fnmatchcase(p, g) for p in paths for g in (pattern, pattern + ".*"))
 
 
 def dotted(path: Iterable[Any]) -> str:

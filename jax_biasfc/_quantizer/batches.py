@@ -1,4 +1,4 @@
-"""Checks a calibration set, which is a sequence of tuples of a function's arguments."""
+"""`Batches`: a calibration set, which is a sequence of tuples of a function's arguments."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,11 +14,37 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def checked_batches(op: str, calibration: Any, args: Sequence[Any]) -> tuple[tuple[Any, ...], int]:
-    """The example's arguments, which are the first batch's if `args` is empty, and the count.
+class Batches:
+    """Its sizes may differ between batches, but not its structure. One batch is held at a time."""
 
-    Sizes may differ between batches, but not structure. One batch is held at a time.
-    """
+    def __init__(self, op: str, calibration: Any, args: Sequence[Any]) -> None:
+        self._op, self._calibration = op, calibration
+        # The example's arguments are the first batch's if `args` is empty.
+        self.example, self.count = _checked(op, calibration, _as_arrays(op, "args", args))
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        for index, batch in enumerate(self._calibration):
+            yield _as_arrays(self._op, f"calibration[{index}]", batch)
+
+
+def _as_arrays(op: str, name: str, batch: Sequence[Any]) -> tuple[Any, ...]:
+    """With NumPy's arrays for other libraries' tensors, such as a PyTorch `DataLoader` gives."""
+
+    def converted(leaf: Any) -> Any:
+        if is_array(leaf) or not hasattr(type(leaf), "__array__"):
+            return leaf
+        try:
+            return np.asarray(leaf)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"{op}: {name} holds a {type(leaf).__name__} that NumPy cannot read, so convert it "
+                f"to an array first: {error}"
+            ) from error
+
+    return jax.tree.map(converted, tuple(batch))
+
+
+def _checked(op: str, calibration: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], int]:
     needs = f"{op}: calibration must be a sequence of tuples of arguments, such as [(x1,), (x2,)]"
     if isinstance(calibration, Iterator):
         raise TypeError(
@@ -28,14 +54,15 @@ def checked_batches(op: str, calibration: Any, args: Sequence[Any]) -> tuple[tup
     is_many = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
     if not is_many or is_array(calibration) or isinstance(calibration, str | bytes | Mapping):
         raise TypeError(f"{needs}; got a {type(calibration).__name__}")
-    example, count, is_empty = tuple(args), 0, True
+    example, count, is_empty = args, 0, True
     for count, batch in enumerate(calibration, 1):
         name = f"calibration[{count - 1}]"
         if not isinstance(batch, tuple | list):
             raise TypeError(f"{needs}; but {name} is a {type(batch).__name__}")
+        batch = _as_arrays(op, name, batch)
         if count == 1 and not args:
-            example = tuple(batch)
-        _check_batch(op, name, tuple(batch), example)
+            example = batch
+        _check_batch(op, name, batch, example)
         sizes = [leaf.size for leaf in jax.tree.leaves(batch) if is_array(leaf) and leaf.ndim]
         is_empty = is_empty and bool(sizes) and not any(sizes)
     if is_empty:

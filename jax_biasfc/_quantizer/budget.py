@@ -41,7 +41,7 @@ def _noise(rows: Any, importance: Any, form: Format) -> float:
     largest = np.abs(parts.pad_to(rows, 1, padded)).reshape(len(rows), -1, size).max(2)
     weights = parts.pad_to(importance, 0, padded).reshape(-1, size).sum(1)
     gain = 1 if form.table is None else _TABLE_GAIN
-    # Among few weights, the search finds a luckier scale.
+    # Among few weights, the search finds a scale that fits them better than the usual one.
     search_gain = 1 - min(1 / math.sqrt(size), 0.5)
     return (
         gain * search_gain * float(np.square(largest).sum(0) @ weights) / 4 ** (form.bits - 1) / 12

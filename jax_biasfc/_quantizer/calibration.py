@@ -11,6 +11,7 @@ from jax import Array
 
 from jax_biasfc._base import progress
 from jax_biasfc._quantizer import uses
+from jax_biasfc._quantizer.batches import Batches
 from jax_biasfc._quantizer.leaves import Leaf
 from jax_biasfc._quantizer.moments import Metric, Moments
 
@@ -27,10 +28,10 @@ _SHRINKAGE_WITH_OTHER_USES = 0.2
 
 class Calibration:
     def __init__(
-        self, op: str, fun: Any, params: Any, leaves: Sequence[Leaf], batches: Any, count: int
+        self, op: str, fun: Any, params: Any, leaves: Sequence[Leaf], batches: Batches
     ) -> None:
         self.op, self.fun, self.params, self.batches = op, fun, params, batches
-        self._leaves, self._count = {leaf.uses: leaf for leaf in leaves}, count
+        self._leaves = {leaf.uses: leaf for leaf in leaves}
         self._kept: list[tuple[Matrix, Metric]] | None = None
         self._receive: Callable[[Leaf, Any, Any], None] = lambda *_: None
         self._is_ordered = True
@@ -61,10 +62,9 @@ class Calibration:
                 self._run(*batch)
                 jax.effects_barrier()
                 return
-            except (ValueError, NotImplementedError) as error:
-                # JAX orders no callbacks on several devices, and says so before anything runs.
-                if "ordered" not in str(error).lower():
-                    raise
+            except (ValueError, NotImplementedError):
+                # JAX orders no callbacks on several devices, and says so before anything runs. An
+                # error of the function's own is raised again below.
                 self._is_ordered = False
                 self._run = self._program()
         arrived: list[tuple[Leaf, Any, Any]] = []
@@ -101,7 +101,7 @@ class Calibration:
                 failures.append(error)
 
         index = -1
-        with progress.bar("Calibrating", self._count, " batches") as advance:
+        with progress.bar("Calibrating", self.batches.count, " batches") as advance:
             for index, batch in enumerate(self.batches):
                 try:
                     self._run_batch(batch, receive)
@@ -114,10 +114,10 @@ class Calibration:
                     raise failures[0]
                 advance(1)
         self._receive = lambda *_: None
-        if index + 1 != self._count:
+        if index + 1 != self.batches.count:
             raise ValueError(
                 f"{self.op}: calibration must give the same batches each time it is read; it gave "
-                f"{self._count} and then {index + 1}"
+                f"{self.batches.count} and then {index + 1}"
             )
 
     def passes(self) -> list[list[Matrix]]:

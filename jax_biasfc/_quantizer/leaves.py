@@ -2,32 +2,30 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_biasfc._formats import host_packing, parts
+from jax_biasfc._formats.format import Format
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.parts import PANEL, SCALING, Parts
-from jax_biasfc._formats.quantize import rounded_format
 from jax_biasfc._quantizer.uses import LeafUsage
 
 
-def layout_for(uses: LeafUsage, dtype: Any, options: Mapping[str, Any]) -> Layout:
+def layout_for(uses: LeafUsage, dtype: Any, form: Format, rounds_x: bool = False) -> Layout:
     """The layout of each of a leaf's matrices. The axes ahead of its shape become a stack.
 
     Other stack axes become part of N. They go ahead of the rest of it, so that each of their
     entries is one run of outputs, which a kernel can read as a matrix of its own.
     """
-    op, shape, options = "quantize_params", uses.shape, dict(options)
-    first = next(axis for axis, size in enumerate(shape) if axis not in uses.stack and size > 1)
+    shape = uses.shape
+    wide = (axis for axis, size in enumerate(shape) if axis not in uses.stack and size > 1)
+    first = next(wide, len(shape))
     depth = max((axis + 1 for axis in uses.stack if axis < first), default=0)
-    rounds_x = options.pop("quantize_activations")
-    form, k_axes = rounded_format(op, version=2, **options), [axis - depth for axis in uses.summed]
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
-    layout = Layout.of(op, form, shape[depth:], dtype, tuple(k_axes), rounds_x)
+    k_axes, dtype = tuple(a - depth for a in uses.summed), jax.dtypes.canonicalize_dtype(dtype)
+    layout = Layout.of("quantize_params", form, shape[depth:], dtype, k_axes, rounds_x)
     n_axes = sorted(layout.n_axes, key=lambda axis: axis + depth not in uses.stack)
     return dataclasses.replace(layout, n_axes=tuple(n_axes))
 

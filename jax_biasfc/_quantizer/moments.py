@@ -21,6 +21,9 @@ _PRIOR_ROWS_OF_SIZES = 16
 # and has this part of the median added, so that no input that was quiet is thought to be free.
 _QUIETEST = 0.15
 _MOST_MARKS = 1 << 16
+# Rows that come a few at a time, as from a scan, wait until there are enough to tell a typical one.
+_FEWEST_ROWS = 256
+_MOST_RANKED = 1 << 16  # The first rows, whose median is the typical row.
 
 
 class Metric(NamedTuple):
@@ -52,25 +55,46 @@ class Moments:
         self._weight = self._squared_weight = 0.0
         self._directions = np.random.default_rng(0).standard_normal((k, 2), np.float32)
         self._marks = np.zeros(0, np.uint64)  # one for each different row
+        self._waiting: list[Any] = []
+        self._counted = np.zeros(0)  # the squared size that each of the first rows has in the sum
+        self._sizes = np.zeros(0)  # and the one that it had in x
+        self._cap = np.inf
 
     def add(self, x: Any) -> None:
         """`x` is finite float32 `[rows, K]`."""
+        is_live = x.any(1)  # Padding, as an expert gets, is no evidence.
+        if is_live.any():
+            self._waiting.append(x[is_live])
+        if sum(map(len, self._waiting)) >= _FEWEST_ROWS:
+            self._add_waiting()
+
+    def _capped(self, sizes: Any) -> Any:
+        """What rows of these squared sizes count for."""
+        if len(self._sizes) >= _MOST_RANKED:
+            return np.minimum(sizes, self._cap)
+        self._sizes = np.r_[self._sizes, sizes]
+        self._cap = _LARGEST_ROW * np.median(self._sizes)
+        # Whole batches may turn out to have been too large. They can only be scaled down together.
+        if (counted := self._counted.sum()) > 2 * (due := self._counted.clip(0, self._cap).sum()):
+            self._sum *= np.float32(due / counted)
+            self._counted *= due / counted
+            self._weight *= due / counted
+            self._squared_weight *= (due / counted) ** 2
+        capped = np.minimum(sizes, self._cap)
+        self._counted = np.r_[self._counted, capped]
+        return capped
+
+    def _add_waiting(self) -> None:
         from scipy.linalg import blas  # It is slow to import.
 
-        self._unit = self._unit or float(np.abs(x).max(initial=0))
-        if not self._unit:
-            return
-        x = x / np.float32(self._unit)
-        weights = np.einsum("rk,rk->r", x, x)
-        if not weights.all():  # Padding, as an expert gets, is no evidence.
-            x, weights = x[weights > 0], weights[weights > 0]
-        if not len(x):
-            return
-        capped = np.minimum(weights, _LARGEST_ROW * np.median(weights))
-        x *= np.sqrt(capped / weights)[:, None]
+        x, self._waiting = np.concatenate(self._waiting), []
+        self._unit = self._unit or float(np.median(np.abs(x).max(1)))
+        sizes = np.einsum("rk,rk->r", x, x, dtype=np.float64) / self._unit**2
+        capped = self._capped(sizes)
+        x *= (np.sqrt(capped / sizes) / self._unit).astype(np.float32)[:, None]
         self._sum = blas.ssyrk(1.0, x.T, 1.0, self._sum, lower=True, overwrite_c=True)
-        self._weight += capped.sum(dtype=np.float64)
-        self._squared_weight += np.square(capped, dtype=np.float64).sum()
+        self._weight += capped.sum()
+        self._squared_weight += np.square(capped).sum()
         if len(self._marks) < _MOST_MARKS:
             # Without their last bits, rows that differ only by rounding get the same mark.
             marks = (np.ascontiguousarray(x @ self._directions).view(np.uint32) >> 13).ravel()
@@ -80,6 +104,8 @@ class Moments:
         """An estimate of H for inputs that were not seen. It uses up the sums."""
         from scipy.linalg import lapack
 
+        if self._waiting:
+            self._add_waiting()
         h, k = self._sum, len(self._sum)
         del self._sum
         if not 0 < self._weight < np.inf:

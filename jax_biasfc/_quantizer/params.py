@@ -1,28 +1,23 @@
 """`quantize_params`."""
 
-import dataclasses
-import fnmatch
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from jax_biasfc._base import progress
-from jax_biasfc._formats.layout import Layout
-from jax_biasfc._formats.quantize import _round
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._quantizer import budget, feedback, sensitivity
-from jax_biasfc._quantizer.batches import checked_batches
-from jax_biasfc._quantizer.calibration import Calibration, Matrix
-from jax_biasfc._quantizer.leaves import Leaf, Writer, layout_for
-from jax_biasfc._quantizer.moments import Metric
-from jax_biasfc._quantizer.request import Request
-from jax_biasfc._quantizer.uses import LeafUsage, find_uses, is_weights, leaves_by_path
+from jax_biasfc._quantizer import left
+from jax_biasfc._quantizer.batches import Batches
+from jax_biasfc._quantizer.calibration import Calibration
+from jax_biasfc._quantizer.leaves import Leaf
+from jax_biasfc._quantizer.options import Options
+from jax_biasfc._quantizer.rounding import quantize_leaves
+from jax_biasfc._quantizer.uses import find_uses, is_weights, leaves_by_path, with_keywords
 
-# A few huge inputs, as GPT-2's output layer has, drown the others in their blocks of rounded x.
-# This is about three times the squared error of 4-bit weights, which no bits could make up for.
-_MOST_X_NOISE = 0.02
+# The entries from which a leaf that stays in floats is worth a warning. A framework's quantizer
+# knows which leaves are its layers' weights, and names those at any size.
+_LARGE = 1 << 14
 
 
 def quantize_params(
@@ -34,13 +29,15 @@ def quantize_params(
     calibration: Iterable[Sequence[Any]] | None = None,
     exclude: str | Iterable[str] = (),
     quantize_activations: bool = False,
+    kwargs: Mapping[str, Any] | None = None,
     **format_options: Any,
 ) -> Any:
     """`params`, with `QuantizedWeights` for the weights of `fun`'s products and lookups.
 
     It traces `fun(params, *args)` to learn how each leaf is used, and runs it only to calibrate.
-    Pass the result to `accelerate(fun, as_arrays=True)`. A leaf that the function also needs whole,
-    or does not use, stays as it is.
+    Pass the result to `accelerate(fun, as_arrays=True)`. A leaf stays as it is if the function
+    also needs it whole, if it is a mask or a table of angles, or if it would not shrink. A
+    `UserWarning` lists the large ones, unless `exclude` names them.
 
     Args:
         fun: any function that JAX can trace.
@@ -53,138 +50,71 @@ def quantize_params(
             than once. Rounding then minimises the error in each product's outputs.
         exclude: globs of dotted paths. Leaves at or under them stay in floats.
         quantize_activations: as in `quantize`.
+        kwargs: keyword arguments of `fun`. Every batch of `calibration` gets the same ones.
         format_options: `quantize`'s `group_size`, `zero_point`, `scale_dtype`, `offset` and
             `table`. Here scales are float16 by default. A budget keeps those that are given.
     """
-    return quantized_params(
-        "quantize_params",
-        fun,
-        params,
-        args,
-        bits=bits,
-        bits_per_weight=bits_per_weight,
-        calibration=calibration,
-        exclude=exclude,
-        quantize_activations=quantize_activations,
-        **format_options,
+    given = format_options | {
+        "bits": bits,
+        "bits_per_weight": bits_per_weight,
+        "quantize_activations": quantize_activations,
+    }
+    options = Options.checked(
+        "quantize_params", given=given, calibration=calibration, exclude=exclude
     )
+    leaves, fun = dict(leaves_by_path(params)), with_keywords(options.op, fun, kwargs)
+    small, reasons = quantize_call(options, fun, params, args, options.excluded(leaves))
+    large = {
+        path: reason
+        for path, reason in reasons.items()
+        if math.prod(leaves[path].shape) >= _LARGE and reason != left.VECTORS
+    }
+    left.warn(options.op, large)
+    return small
 
 
-def quantized_params(
-    op: str, fun: Any, params: Any, args: Sequence[Any], /, *, exclude: Any = (), **options: Any
-) -> Any:
-    """`quantize_params`, whose errors name `op`."""
-    request = Request.checked(op, **options)
-    if request.calibration is not None and not args:
-        args, _ = checked_batches(op, request.calibration, args)
-    arrays = dict(leaves_by_path(params))
-    excluded = excluded_paths(op, exclude, list(arrays))
-    pairs = [
-        (arrays[uses.paths[0]], uses)
+def quantize_call(
+    options: Options, fun: Any, params: Any, args: Sequence[Any], kept: Collection[str]
+) -> tuple[Any, dict[str, str]]:
+    """`params` quantized, but for the paths in `kept`, and why each other matrix was left."""
+    op, arrays, batches = options.op, dict(leaves_by_path(params)), None
+    if options.calibration is not None:
+        batches = Batches(op, options.calibration, args)
+        args = batches.example
+        if any(isinstance(a, jax.ShapeDtypeStruct) for a in jax.tree.leaves(fun)):
+            raise TypeError(f"{op}: with calibration, kwargs must hold values; got abstract arrays")
+    leaves = [
+        Leaf(arrays[uses.paths[0]], uses)
         for uses in find_uses(op, fun, params, args)
-        if uses.summed and excluded.isdisjoint(uses.paths)
+        if not any(path in kept for path in uses.paths)
     ]
-    results = quantize_leaves(request, pairs, fun, params, args)
-    quantized = {id(array): q for (array, _), q in zip(pairs, results, strict=True)}
-    return jax.tree.map(lambda leaf: quantized.get(id(leaf), leaf), params, is_leaf=is_weights)
-
-
-def excluded_paths(op: str, exclude: Any, paths: Sequence[str]) -> set[str]:
-    """Those of `paths` that lie at or under one of the globs in `exclude`."""
-    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, str)
-    found: set[str] = set()
-    for glob in exclude if is_many else [exclude]:
-        if not isinstance(glob, str):
-            raise TypeError(f"{op}: exclude must hold globs of dotted paths; got {glob!r}")
-        matches = [p for p in paths if any(fnmatch.fnmatchcase(p, g) for g in (glob, glob + ".*"))]
-        if not matches:
-            raise ValueError(
-                f"{op}: exclude holds {glob!r}, which matches no leaf. Paths look like "
-                f"{', '.join(map(repr, paths[:4]))}."
-            )
-        found.update(matches)
-    return found
-
-
-def quantize_leaves(
-    request: Request,
-    pairs: Sequence[tuple[Any, LeafUsage]],
-    fun: Any = None,
-    params: Any = None,
-    args: Sequence[Any] = (),
-) -> list[QuantizedWeights]:
-    """Quantizes each array as its uses need. Only calibration calls `fun(params, *batch)`."""
-    op, leaves, calibration = request.op, [Leaf(*pair) for pair in pairs], None
-    choices = {leaf: _layouts(request, leaf) for leaf in leaves}
-    if request.calibration is not None:
-        _, count = checked_batches(op, request.calibration, args)
-        calibration = Calibration(op, fun, params, leaves, request.calibration, count)
-    if not leaves or (calibration is None and request.bits_per_weight is None):
-        return [_nearest(leaf, choices[leaf][0]) for leaf in leaves]
     for leaf in leaves:
-        if isinstance(leaf.array, jax.ShapeDtypeStruct | jax.core.Tracer):
-            raise TypeError(
-                f"{op}: calibration and bits_per_weight need the weights' values; but "
-                f"{leaf.path!r} is abstract. bfc.load needs no target in the quantized formats."
-            )
-
-    def metrics(is_asked_again: bool) -> Iterable[tuple[Matrix, Metric]]:
-        if calibration is not None:
-            return calibration.metrics(is_asked_again)
-        return (((leaf, i), Metric.uniform(leaf.k)) for leaf in leaves for i in range(leaf.count))
-
-    layouts = {leaf: own[0] for leaf, own in choices.items()}
-    if request.bits_per_weight is not None:
-        allowed = budget.allowed_bytes(op, request.bits_per_weight, choices)
-        errors = budget.expected_errors(choices, metrics(True))
-        if calibration is None:
-            weights = sensitivity.guessed(leaves)
-        else:
-            weights = sensitivity.measured(calibration, leaves)
-        layouts = budget.spend(allowed, choices, {a: weights[a] * errors[a] for a in leaves})
-    return _fitted(layouts, metrics(False), may_spare_x=request.bits_per_weight is not None)
+        if is_weights(leaf.array) and leaf.uses.summed:
+            _check_quantized(options, leaf)
+    results, reasons = quantize_leaves(
+        options,
+        [leaf for leaf in leaves if not is_weights(leaf.array)],
+        None if batches is None else lambda chosen: Calibration(op, fun, params, chosen, batches),
+    )
+    new = {id(leaf.array): q for leaf, q in results.items()}
+    return jax.tree.map(lambda a: new.get(id(a), a), params, is_leaf=is_weights), reasons
 
 
-def _layouts(request: Request, leaf: Leaf) -> list[Layout]:
-    options = request.choices(leaf.uses.is_looked_up)
-    return list(dict.fromkeys(layout_for(leaf.uses, leaf.array.dtype, each) for each in options))
+def _check_quantized(options: Options, leaf: Leaf) -> None:
+    """A leaf that is quantized already stays so, if it is all that the options ask for.
 
-
-def _nearest(leaf: Leaf, layout: Layout) -> QuantizedWeights:
-    """`leaf`, with each weight rounded to the nearest code."""
-    rounded: Any = functools.partial(_round, layout=layout, zero_point=layout.format.zero_point)
-    for _ in leaf.stack_shape(layout):
-        rounded = jax.vmap(rounded)
-    if isinstance(leaf.array, jax.ShapeDtypeStruct):
-        return QuantizedWeights(jax.eval_shape(rounded, leaf.array), layout)
-    # Without waiting, NumPy leaves would all be on their way to the device at once.
-    return QuantizedWeights(jax.block_until_ready(rounded(leaf.array)), layout)
-
-
-def _fitted(
-    layouts: Mapping[Leaf, Layout], metrics: Iterable[tuple[Matrix, Metric]], may_spare_x: bool
-) -> list[QuantizedWeights]:
-    """Each leaf, rounded to suit its matrices' metrics, which come in order."""
-    results = []
-    with progress.bar("Rounding", sum(leaf.size for leaf in layouts), " weights") as advance:
-        for (leaf, number), metric in metrics:
-            if number == 0:
-                writer, layout = Writer(leaf, layouts[leaf]), layouts[leaf]
-            if may_spare_x and metric.x_noise > _MOST_X_NOISE:
-                layout = dataclasses.replace(layout, quantize_activations=False)
-            for columns in feedback.rounded(leaf, number, metric, layouts[leaf].format):
-                writer.add(columns)
-                advance(columns.codes.size)
-            if number == leaf.count - 1:
-                results.append(_placed(QuantizedWeights(writer.packed, layout), leaf))
-            del metric  # The next one may need a pass, which wants the room.
-    return results
-
-
-def _placed(q: QuantizedWeights, leaf: Leaf) -> QuantizedWeights:
-    """`q` on the devices that rounding to nearest would have left it on."""
-    if not isinstance(leaf.array, jax.Array) or not leaf.array.committed:
-        return jax.device_put(q)
-    if len(leaf.array.devices()) == 1:
-        return jax.device_put(q, *leaf.array.devices())
-    return jax.device_put(q, jax.tree.map(lambda a: a.sharding, _nearest(leaf, q._whole)))
+    It may have fewer bits, so that one call can quantize what an earlier one excluded.
+    """
+    q: QuantizedWeights = leaf.array
+    wanted, own = options.formats(leaf.uses.is_looked_up)[0], q._whole.format
+    if (
+        options.bits_per_weight is not None
+        or options.calibration is not None
+        or own.bits > wanted.bits
+        or options.quantize_activations > q._whole.quantize_activations
+        or any(getattr(own, name) != getattr(wanted, name) for name in options.format_options)
+    ):
+        raise ValueError(
+            f"{options.op}: {leaf.path!r} is already quantized, as {q}, and to round it again "
+            "would add to its error. Pass the float weights, or name it in `exclude`."
+        )

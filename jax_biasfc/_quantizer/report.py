@@ -13,10 +13,9 @@ from jax import Array
 from jax_biasfc._base.dtypes import FLOAT32
 from jax_biasfc._formats import parts
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._quantizer.batches import checked_batches, is_array
+from jax_biasfc._quantizer.batches import Batches, is_array
 from jax_biasfc._quantizer.calibration import Calibration, Matrix
 from jax_biasfc._quantizer.leaves import Leaf, layout_for
-from jax_biasfc._quantizer.request import Request
 from jax_biasfc._quantizer.uses import find_uses, is_weights, leaves_by_path
 
 _OP = "quantization_report"
@@ -150,14 +149,14 @@ def _error(w: Any, q: QuantizedWeights) -> float:
 
 def _output_errors(fun: Any, params: Any, found: dict[str, Any], batches: Any) -> dict[str, float]:
     """Each is measured on a sample of every matrix's outputs."""
-    args, count = checked_batches(_OP, batches, ())
+    batches = Batches(_OP, batches, ())
     floats, leaves = dict(leaves_by_path(params)), {}
-    for uses in find_uses(_OP, fun, params, args):
+    for uses in find_uses(_OP, fun, params, batches.example):
         q: Any = found.get(uses.paths[0])
         if uses.summed and uses.is_multiplied and is_weights(q):
             leaf = Leaf(floats[uses.paths[0]], uses)
             # Weights that were quantized along other axes have no outputs to compare.
-            wanted = layout_for(uses, q.dtype, Request.checked(_OP).choices(False)[0])
+            wanted = layout_for(uses, q.dtype, q._layout.format)
             if (wanted.shape, wanted.n_axes) == (q._layout.shape, q._layout.n_axes):
                 leaves[leaf] = q
     sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
@@ -166,7 +165,7 @@ def _output_errors(fun: Any, params: Any, found: dict[str, Any], batches: Any) -
         for i, w in enumerate(samples[matrix]):
             sums[matrix[0].path][i] += np.square(x @ w.T, dtype=np.float64).sum()
 
-    calibration = Calibration(_OP, fun, params, list(leaves), batches, count)
+    calibration = Calibration(_OP, fun, params, list(leaves), batches)
     for run in calibration.passes() if leaves else []:
         samples = {}
         for leaf, number in run:

@@ -167,7 +167,7 @@ def _noisy(calibration: Calibration, groups: Sequence[Sequence[Leaf]]) -> Callab
 
         return run
 
-    *shorter, whole = _shortened(tuple(next(iter(calibration.batches))))
+    *shorter, whole = _shortened(next(iter(calibration.batches)))
     for args in shorter:
         try:
             return compiled(args)

@@ -14,6 +14,7 @@ from jax_biasfc._base import dtypes
 from jax_biasfc._calling import arguments, function
 from jax_biasfc._calling.snapshot import Snapshot
 from jax_biasfc._formats.weights import QuantizedWeights
+from jax_biasfc._quantizer import left, tables
 from jax_biasfc._rewrite.sources import Watched, Watcher
 from jax_biasfc._rewrite.views import View
 from jax_biasfc._rewrite.walker import Walker
@@ -28,11 +29,11 @@ class LeafUsage:
 
     paths: tuple[str, ...]  # dotted; there are several if one array is at several places
     shape: tuple[int, ...]
-    summed: tuple[int, ...]  # the axes to quantize along; none if it is unused or needed whole
+    summed: tuple[int, ...]  # the axes to quantize along; none if there is an obstacle
     stack: tuple[int, ...]  # those that products take one entry of, or treat as batch axes
     is_multiplied: bool
     is_looked_up: bool
-    is_needed_whole: bool  # some use would need a float copy of packed weights
+    obstacle: str | None = None  # why no packed form would serve all of its uses
     is_summed_both_ways: bool = False  # some product sums over N
 
 
@@ -102,6 +103,15 @@ class _Recorder:
                 return summed
         return None
 
+    def _obstacle(self) -> str:
+        if self.is_whole:
+            return left.NEEDED_WHOLE
+        if self.products:
+            return left.SUMMED_IN_PART
+        if self.is_gathered:
+            return left.NO_EMBEDDING
+        return left.VECTORS if self.indexed else left.UNUSED
+
     def uses(self, paths: Sequence[str]) -> LeafUsage:
         is_used = bool(self.products or self.indexed)
         summed = self._along() if is_used and not self.is_whole else None
@@ -112,7 +122,7 @@ class _Recorder:
             stack=tuple(sorted(self.stack)),
             is_multiplied=bool(self.products),
             is_looked_up=bool(self.indexed),
-            is_needed_whole=self.is_whole or (is_used and summed is None),
+            obstacle=None if summed else self._obstacle(),
             is_summed_both_ways=len(set(self.products)) > 1,
         )
 
@@ -128,36 +138,68 @@ def leaves_by_path(params: Any) -> list[tuple[str, Any]]:
 
 
 def _is_matrix(leaf: Any) -> bool:
-    is_array = isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    return is_array and dtypes.is_float(leaf.dtype) and leaf.ndim >= 2 and leaf.size > 0
+    is_array = isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct | QuantizedWeights)
+    return is_array and dtypes.is_float(leaf.dtype) and leaf.ndim >= 2 and 0 not in leaf.shape
+
+
+def with_keywords(op: str, fun: Any, kwargs: Any) -> Any:
+    """`fun` with `kwargs` bound, in a pytree, so that the arrays among them are traced."""
+    if kwargs is None:
+        return fun
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise TypeError(f"{op}: kwargs must be a dict of keyword arguments; got {kwargs!r}")
+    unbound, head = function.unbound(op, fun)
+    return jax.tree_util.Partial(
+        lambda head, kwargs, *args: unbound(*head, *args, **kwargs), head, dict(kwargs)
+    )
+
+
+class _KeepingWalker(Walker):
+    """Keeps the function as it was traced, before any rewriting."""
+
+    def __call__(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        self.function = function
+        return super().__call__(function, *arguments, **options)
 
 
 def watching(
     op: str, fun: Any, params: Any, args: Sequence[Any], watchers: Mapping[int, Watcher]
-) -> tuple[Callable[[list[Any]], Any], list[Any]]:
+) -> tuple[Callable[..., Any], list[Any]]:
     """`fun(params, *args)` as a function of its arrays, and those. `watchers` go by a leaf's id."""
     unbound, head = function.unbound(op, fun)
     skeleton, arrays, _ = arguments.split(((*head, params, *args), {}), as_arrays=True)
     chosen = [watchers.get(id(array)) for array in arrays]
 
-    def run(arrays: list[Any]) -> Any:
-        pairs = zip(arrays, chosen, strict=True)
-        seen = [array if watcher is None else Watched(array, watcher) for array, watcher in pairs]
-        return function.run(Walker(), unbound, skeleton, seen)
+    def run(arrays: list[Any], walker: Walker | None = None) -> Any:
+        seen = [
+            Watched(w.dequantize(w.dtype) if is_weights(w) else w, watcher) if watcher else w
+            for w, watcher in zip(arrays, chosen, strict=True)
+        ]
+        return function.run(walker or Walker(), unbound, skeleton, seen)
 
     return run, arrays
 
 
 def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[LeafUsage]:
-    """How `fun(params, *args)` uses each float leaf of rank 2 or more. Nothing is run."""
+    """How `fun(params, *args)` uses each float or quantized leaf of rank 2 or more. Nothing is run."""
     paths: dict[int, list[str]] = {}
     recorders: dict[int, _Recorder] = {}
     for path, leaf in leaves_by_path(params):
         if _is_matrix(leaf):
             paths.setdefault(id(leaf), []).append(path)
             recorders.setdefault(id(leaf), _Recorder(tuple(leaf.shape)))
-    jax.eval_shape(*watching(op, fun, params, args, recorders))
-    return [recorder.uses(paths[key]) for key, recorder in recorders.items()]
+    (run, arrays), walker = watching(op, fun, params, args, recorders), _KeepingWalker()
+    jax.eval_shape(lambda arrays: run(arrays, walker), arrays)
+    found = {key: recorder.uses(paths[key]) for key, recorder in recorders.items()}
+
+    looked_up = {key for key, uses in found.items() if uses.summed and uses.is_looked_up}
+    keys, inputs = list(map(id, arrays)), set(map(id, arguments.split(args)[1]))
+    is_gathered = {i: recorders[key].is_gathered for i, key in enumerate(keys) if key in looked_up}
+    floats = {i for i, a in enumerate(arrays) if id(a) in inputs and dtypes.is_float(a.dtype)}
+    embeddings = tables.embeddings(walker.function, is_gathered, floats) if looked_up else ()
+    for key in looked_up - {keys[i] for i in embeddings}:
+        found[key] = dataclasses.replace(found[key], summed=(), obstacle=left.NO_EMBEDDING)
+    return list(found.values())
 
 
 # Is given a leaf's uses, `x` as `[groups, rows, K]`, and for each group an int32 that says which
