@@ -181,7 +181,7 @@ def watching(
 
 
 def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[LeafUsage]:
-    """How `fun(params, *args)` uses each float or quantized leaf of rank 2 or more. Nothing is run."""
+    """How `fun(params, *args)` uses each matrix, of floats or quantized. Nothing is run."""
     paths: dict[int, list[str]] = {}
     recorders: dict[int, _Recorder] = {}
     for path, leaf in leaves_by_path(params):
