@@ -12,6 +12,7 @@ from jax import lax
 
 import jax_biasfc as bfc
 from jax_biasfc._quantizer import calibration, sensitivity, uses
+from jax_biasfc._quantizer.moments import Moments
 
 K = 96
 MIXING = np.random.default_rng(0).standard_normal((K, K)) * 0.85 ** np.arange(K)[:, None]
@@ -293,3 +294,42 @@ def test_a_budget_does_not_round_inputs_that_one_channel_would_drown():
     options = {"bits_per_weight": 9, "quantize_activations": True, "calibration": [batch]}
     small = bfc.quantize_params(model, params, *batch, **options)
     assert ["quantize_activations=True" in repr(q) for q in small.values()] == [True, False]
+
+
+def test_calibration_alone_does_not_round_such_inputs_either():
+    spiky = normal(4, 512, K) * np.where(np.arange(K) == 5, 500, 1).astype("f")
+    q = bfc.quantize_params(
+        dense, normal(1, K, 40), bits=4, quantize_activations=True, calibration=[(spiky,)]
+    )
+    assert "quantize_activations" not in repr(q)
+
+
+@pytest.mark.parametrize(("huge", "rows_at_a_time"), [(1, 1), (256, 256)])
+def test_huge_rows_count_the_same_however_they_arrive(huge, rows_at_a_time):
+    x = np.concatenate([1000 * normal(1, 1, K).repeat(huge, 0), inputs(2, 1024)])
+    whole, in_parts = Moments(K), Moments(K)
+    whole.add(x)
+    for first in range(0, len(x), rows_at_a_time):
+        in_parts.add(x[first : first + rows_at_a_time])
+    np.testing.assert_allclose(in_parts.metric().importance, whole.metric().importance, rtol=0.3)
+
+
+def test_batches_of_another_librarys_tensors_and_keywords():
+    class Tensor:
+        def __init__(self, values):
+            self.values = values
+
+        def __array__(self, dtype=None, copy=None):
+            return self.values
+
+    class Loader:
+        def __iter__(self):
+            return ([Tensor(inputs(seed))] for seed in (1, 2))
+
+    def model(w, x, *, scale):
+        return x @ w * scale
+
+    w, options = normal(3, K, 40), {"bits": 4, "kwargs": {"scale": np.float32(2)}}
+    q = bfc.quantize_params(model, w, calibration=Loader(), **options)
+    expected = bfc.quantize_params(dense, w, bits=4, calibration=[(inputs(1),), (inputs(2),)])
+    jax.tree.map(np.testing.assert_array_equal, q, expected)
