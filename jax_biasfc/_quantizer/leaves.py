@@ -42,6 +42,10 @@ class Leaf:
         return self.uses.paths[0]
 
     @property
+    def has_values(self) -> bool:
+        return not isinstance(self.array, jax.ShapeDtypeStruct | jax.core.Tracer)
+
+    @property
     def size(self) -> int:
         return math.prod(self.uses.shape)
 
@@ -89,6 +93,14 @@ class Writer:
 
     def add(self, columns: Parts) -> None:
         """Each part is `[along K, outputs]`."""
+        first, n = 0, self._layout.n
+        while first < columns.codes.shape[1]:  # The run may cross from one matrix to the next.
+            waiting = 0 if self._waiting is None else self._waiting.codes.shape[1]
+            run = slice(first, first + n - self._written % n - waiting)
+            self._add_to_matrix(jax.tree.map(lambda a, run=run: a[:, run], columns))
+            first = run.stop
+
+    def _add_to_matrix(self, columns: Parts) -> None:
         if self._waiting is not None:
             columns = jax.tree.map(lambda *a: np.concatenate(a, 1), self._waiting, columns)
         (matrix, first), count = divmod(self._written, self._layout.n), columns.codes.shape[1]
