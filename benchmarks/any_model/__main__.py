@@ -18,7 +18,7 @@ import numpy as np
 
 import jax_biasfc as bfc
 
-from ..memory import peak_growth
+from ..ops.memory import peak_growth
 from ..timing import paired
 from . import by_hand
 from .case import CONTEXT, TOKEN, Case
