@@ -63,8 +63,15 @@ def into_torchax(path: Path, config: Any) -> Loaded:
     config._attn_implementation = "eager"
     like, fun = torchax.extract_jax(LlamaForCausalLM(config).eval())
     params = bfc.load(path, like, hugging_face=True, keep="*.rotary_emb")
-    options = {"use_cache": False, "return_dict": False}
-    return params, lambda params: fun(params, (jax.numpy.asarray(TOKENS),), options)[0]
+
+    def logits(params: Any) -> Any:
+        # PyTorch computes in its embedding's type, which may be bfloat16. The example uses float32.
+        params = jax.tree.map(lambda w: w.astype(np.float32), params)
+        return fun(
+            params, (jax.numpy.asarray(TOKENS),), {"use_cache": False, "return_dict": False}
+        )[0]
+
+    return params, logits
 
 
 def is_packed(leaf: Any) -> bool:

@@ -17,6 +17,7 @@ _INERT = {
     # AutoGPTQ, GPTQModel and Optimum
     *("damp_percent", "damp_auto_increment", "static_groups", "true_sequential", "mse", "lm_head"),
     *("act_group_aware", "gptaq", "foem", "v2", "v2_alpha", "hessian", "fallback", "failsafe"),
+    "hyb_act",
     *("model_name_or_path", "model_file_base_name", "device", "parallel_packing", "pack_impl"),
     # transformers
     *("dataset", "tokenizer", "batch_size", "pad_token_id", "model_seqlen", "max_input_length"),
