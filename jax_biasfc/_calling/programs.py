@@ -1,103 +1,196 @@
-"""Keeps the compiled programs of one function, and decides when one of them still holds."""
+"""Keeps the programs of one function, and finds the one for a call.
 
+There are three ways to it, each slower and more general than the one before. A call goes unread to
+the newest plain program, or a guard knows it for one like an earlier call, or it is read in full.
+"""
+
+import collections
+import dataclasses
 import threading
-import types
-import weakref
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jax_biasfc._calling import arguments, guards
 from jax_biasfc._calling.arguments import Skeleton
+from jax_biasfc._calling.guards import Guard
+from jax_biasfc._calling.numbers import NeedsValue
+from jax_biasfc._calling.program import Function, OtherArguments, Program, number_places
 from jax_biasfc._calling.snapshot import Snapshot
+from jax_biasfc._calling.tracing import Outputs
 
-# Takes a skeleton and its arrays. It returns a box with the `skeleton` of the user's result first.
-Function = Callable[[Skeleton, list[Any]], Any]
-
-_MOST_PROGRAMS = 4096
-# Fewer of those that hold arrays from the arguments as constants, as each keeps its arrays alive.
-_MOST_WITH_CONSTANTS = 256
-
-
-class _Unkeyed:
-    """Hands a skeleton to `jax.jit` as a static argument that is no part of its cache's key."""
-
-    def __init__(self, skeleton: Skeleton) -> None:
-        self.skeleton = skeleton
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Unkeyed)
+# A small program takes about 20 memory mappings, and Linux allows a process 65,530 by default.
+_MOST_PROGRAMS = 256
+_MOST_GUARDS = 4  # A call may try each in turn.
+_PROGRAMS_BEFORE_WARNING = 8
+# What a jitted function raises, before it runs, for leaves or static data that it cannot take.
+REFUSALS = (OtherArguments, NeedsValue, TypeError, ValueError, OverflowError)
 
 
-class _Program:
-    """The function for one state of its untraced arguments, and for arrays of any shapes."""
+@dataclasses.dataclass
+class _Numbers:
+    """What is known of the Python numbers of calls that are otherwise alike, by position."""
 
-    def __init__(self, function: Function, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        # For each trace that JAX still has: its result's skeleton, and how its objects first were.
-        self._results = weakref.WeakKeyDictionary[Any, tuple[Skeleton, Any]]()
-        self._changes_arguments = False
-        this: Any = weakref.proxy(self)  # With no cycle, its constants are freed as it goes.
-
-        def accelerated(current: _Unkeyed, arrays: list[Any]) -> Any:
-            before = Snapshot(current.skeleton.untraced)
-            output = function(current.skeleton, arrays)
-            this._changes_arguments |= Snapshot(current.skeleton.untraced).contradicts(before)
-            this._keep(output[0])
-            return output
-
-        self._jitted = jax.jit(accelerated, static_argnums=0, inline=True)
-
-    def _keep(self, box: Any) -> None:
-        # JAX keeps the box in global caches. The user's objects would outlive the function there,
-        # along with any tracers that they came with.
-        result = vars(box).pop("skeleton")
-        # The nodes of a pytree are made anew for each call, but every call returns these leaves.
-        self._results[box] = result, Snapshot(result.untraced).key if result.has_objects else None
-
-    def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
-        box, *rest = self._jitted(_Unkeyed(skeleton), arrays)
-        return types.SimpleNamespace(skeleton=self._results[box][0]), *rest
-
-    def is_intact(self) -> bool:
-        """False if running it would skip a change to an argument, or return a changed object."""
-        return not self._changes_arguments and all(
-            key is None or Snapshot(result.untraced).key == key
-            for result, key in list(self._results.values())
-        )
+    first: dict[int, str] = dataclasses.field(default_factory=dict)  # as `repr` gives them
+    traced: set[int] = dataclasses.field(default_factory=set)
+    needed: set[int] = dataclasses.field(default_factory=set)
 
 
 class Programs:
     """`function`, jitted, and traced again whenever anything in its skeleton has changed."""
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
-        self._programs: dict[Any, _Program] = {}
+    def __init__(self, function: Function, name: str) -> None:
+        self._function, self._name = function, name
         self._lock = threading.Lock()
+        self._has_warned = False
+        self.clear()
 
-    def __call__(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
+    def clear(self) -> None:
+        self.plain: Program | None = None
+        self._guarded: list[tuple[Guard, Program]] = []
+        self._programs: dict[Any, Program] = {}
+        self._numbers: dict[int, _Numbers] = {}
+        self._counts = collections.Counter[int]()  # of programs that differ only in values
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if jax.config.jax_disable_jit:
+            return self._function(args, kwargs)
+        read = flattened = None
+        for guard, program in self._guarded:
+            try:
+                if guard.flatten is not read:
+                    read, flattened = guard.flatten, guard.flatten((args, kwargs))
+                if program.is_fragile or (arrays := guard.arrays(flattened)) is None:
+                    continue
+                program.skeleton = guard.skeleton
+                jitted = program.jitted
+                result = jitted(*args, **kwargs) if program.is_plain else jitted(arrays)
+            except REFUSALS:
+                break
+            if type(result) is not Outputs:
+                return result
+            if result.changed:
+                guard.update(flattened, arrays, result.changed)
+            return program.result(result)
+        return self._read_and_call(args, kwargs)
+
+    def _read_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        skeleton, arrays, objects = arguments.split((args, kwargs), for_jit=True)
         snapshot = Snapshot(skeleton.untraced)
-        key = skeleton.form, snapshot.key
-        program = self._programs.get(key)
-        if program is None or not program.is_intact():
-            program = _Program(self._function, snapshot)
-            # A tracer of a transformation around us must not outlive it in a program's constants.
-            if snapshot.is_complete and not snapshot.tracers:
-                with self._lock:
-                    self._make_room(snapshot)
-                    self._programs[key] = program
-        return program(skeleton, arrays)
+        given = arrays[: len(skeleton.leaves) - len(skeleton.others)]
+        numbers = {i: value for i, value in enumerate(given) if type(value) in (int, float)}
+        places = number_places(given)
+        is_transformed = bool(places) and any(isinstance(a, jax.core.Tracer) for a in arrays)
+        shared = skeleton.form, snapshot.key, places, is_transformed
 
-    def _make_room(self, new: Snapshot) -> None:
-        """Drops the oldest programs, and those that hold arrays which their objects have lost."""
-        programs = self._programs
-        if new.arrays:
-            holding = [(key, old) for key, old in programs.items() if old.snapshot.arrays]
-            for age, (key, old) in enumerate(reversed(holding), 1):
-                if age >= _MOST_WITH_CONSTANTS or new.supersedes(old.snapshot):
-                    del programs[key]
-        if len(programs) >= _MOST_PROGRAMS:
-            del programs[next(iter(programs))]
+        def find(traced: set[int]) -> tuple[Any, Program]:
+            fixed = {i: value for i, value in numbers.items() if i not in traced}
+            key = shared, tuple((i, repr(value)) for i, value in fixed.items())
+            found = self._programs.get(key)
+            checked = {**(found.traced if found else {})}
+            if found is None or not (found.is_intact() and numbers.keys() <= {*fixed, *checked}):
+                checked |= {i: value for i, value in numbers.items() if i in traced}
+                found = Program(
+                    self._function, skeleton, snapshot, fixed, checked, places, is_transformed
+                )
+                self._keep(key, found)
+            found.skeleton = skeleton
+            return key, found
+
+        def use(traced: set[int], how: Callable[[Any], Any]) -> tuple[Program, Any]:
+            key, program = find(traced)
+            method = how(program.jitted)
+            try:
+                return program, method(*args, **kwargs) if program.is_plain else method(arrays)
+            except NeedsValue:
+                with self._lock:
+                    self._drop(key)
+                raise
+
+        known = self._known(hash(shared)) if numbers else _Numbers()
+        while True:
+            _sort_changed(known, numbers, lambda traced: use(traced, lambda jitted: jitted.trace))
+            try:
+                program, result = use(set(known.traced), lambda jitted: jitted)
+                break
+            except NeedsValue:  # For these shapes, unlike for earlier ones.
+                known.traced.clear()
+        program.reads += 1
+        if program.reads == 1:
+            self._count(skeleton, snapshot)
+        # A guard that keeps turning calls away is built ever more rarely.
+        if program.reads.bit_count() == 1 and snapshot.is_complete and not snapshot.arrays:
+            self._add_guard(
+                program, guards.guard_for((args, kwargs), skeleton, arrays, program.fixed)
+            )
+        if type(result) is not Outputs:
+            return result
+        arguments.update(skeleton, arrays, objects, result.changed)
+        return program.result(result)
+
+    def _known(self, key: int) -> _Numbers:
+        """A hash serves as the key, since it keeps no object alive and each trace is checked."""
+        with self._lock:
+            if key not in self._numbers and len(self._numbers) >= _MOST_PROGRAMS:
+                del self._numbers[next(iter(self._numbers))]
+            return self._numbers.setdefault(key, _Numbers())
+
+    def _add_guard(self, program: Program, guard: Guard | None) -> None:
+        if guard and not program.is_fragile:
+            self._guarded = [(guard, program), *self._guarded[: _MOST_GUARDS - 1]]
+            self.plain = program if program.takes_unread else self.plain
+
+    def _count(self, skeleton: Skeleton, snapshot: Snapshot) -> None:
+        if self._has_warned:
+            return
+        alike = hash((skeleton.form, tuple(map(type, snapshot.key))))
+        self._counts[alike] += 1
+        if self._counts[alike] == _PROGRAMS_BEFORE_WARNING:
+            self._has_warned = True
+            warnings.warn(
+                f"accelerate: {self._name} has been compiled for {_PROGRAMS_BEFORE_WARNING} values "
+                "of its arguments, and each new value will compile again. A Python number stays "
+                "in the signature if the function needs its value, as for a shape or an `if`, or "
+                "if it is in a static field or in an object that is no pytree. Pass what changes "
+                "as an array, and branch on it with jnp.where or lax.cond.",
+                stacklevel=5,  # the caller of the accelerated function
+            )
+
+    def _keep(self, key: Any, program: Program) -> None:
+        """Also drops the oldest program, and those that hold arrays which their objects lost."""
+        new = program.snapshot
+        # A tracer of a transformation around us must not outlive it in a program's constants.
+        if not new.is_complete or new.tracers:
+            return
+        with self._lock:
+            self._drop(key)
+            for other, old in list(self._programs.items()) if new.arrays else ():
+                if old.snapshot.arrays and new.supersedes(old.snapshot):
+                    self._drop(other)
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._drop(next(iter(self._programs)))
+            self._programs[key] = program
+
+    def _drop(self, key: Any) -> None:
+        if program := self._programs.pop(key, None):
+            self._guarded = [entry for entry in self._guarded if entry[1] is not program]
+            self.plain = None if self.plain is program else self.plain
+
+
+def _sort_changed(
+    known: _Numbers, numbers: dict[int, Any], trace: Callable[[set[int]], Any]
+) -> None:
+    """Finds which of the numbers that have changed can be traced, trying them all at once first."""
+    unsettled = {i: repr(numbers[i]) for i in sorted(numbers.keys() - known.traced - known.needed)}
+    groups = [[i for i, text in unsettled.items() if known.first.setdefault(i, text) != text]]
+    while groups and (group := groups.pop()):
+        try:
+            trace(known.traced | set(group))
+            known.traced.update(group)
+        except NeedsValue:
+            if len(group) == 1:
+                known.needed.update(group)
+            else:
+                groups += group[: len(group) // 2], group[len(group) // 2 :]

@@ -16,6 +16,7 @@ import pickle
 import struct
 import sys
 import types
+import typing
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -304,6 +305,12 @@ def _anatomy(kind: type) -> tuple[list[Any], Callable[[Snapshot, Any], Any], boo
     return slots, lambda _, value: (), kind.__eq__ is object.__eq__
 
 
+def holds_only_attributes(kind: type) -> bool:
+    """Whether `vars` shows all that an instance holds."""
+    is_python = all(map(_is_written_in_python, kind.__mro__[:-1]))
+    return is_python and bool(kind.__dictoffset__) and not _anatomy(kind)[0]
+
+
 def _is_from_a_library(kind: type) -> bool:
     module = str(kind.__module__)
     # A class that is made at run time may get the module of the function that made it.
@@ -333,3 +340,45 @@ def _reader(kind: type) -> Callable[[Snapshot, Any], None]:
     if _is_from_a_library(kind) and not any(issubclass(kind, bases) for bases, _ in _ITEMS):
         return Snapshot._read_library_object
     return Snapshot._read_object
+
+
+def changeable_parts(roots: Iterable[Any]) -> list[Any]:
+    """The outermost objects among and inside `roots` of which a later snapshot could differ."""
+    found, pending, seen = [], list(roots), set()
+    while pending:
+        value = pending.pop()
+        kind: Any = type(value)
+        if kind in _PLAIN or id(value) in seen:
+            continue
+        seen.add(id(value))
+        reader = _reader(kind)
+        if (parts := _frozen_parts(value)) is not None:
+            pending += parts
+        elif reader is Snapshot._read_library_object:
+            found += [value] * (kind.__hash__ is None)
+        elif reader not in (Snapshot._read_value, Snapshot._read_bits, Snapshot._read_identity):
+            found.append(value)
+    return found
+
+
+def _frozen_parts(value: Any) -> list[Any] | None:
+    """What a container holds, or `None` if it is not one that refuses assignments."""
+    if isinstance(value, tuple | frozenset) and not getattr(value, "__dict__", None):
+        return list(value)
+    if type(value).__name__ == "HashableMapping" and type(value).__module__.startswith("flax."):
+        return _pairs(value)
+    if type(value) is functools.partial:
+        return [value.func, value.args, *[value.keywords] * bool(value.keywords)]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return None
+    linen, anything = sys.modules.get("flax.linen"), typing.cast(Any, value)
+    is_unbound_module = linen and isinstance(value, linen.Module) and anything.scope is None
+    is_frozen = "__dataclass_params__" in vars(type(value)) and anything.__dataclass_params__.frozen
+    if not (is_frozen or is_unbound_module):
+        return None
+    fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    # `__post_init__` may have added attributes. Linen's own begin with an underscore.
+    extra = getattr(value, "__dict__", {}).items()
+    return fields + [part for name, part in extra if is_frozen or not name.startswith("_")]
