@@ -12,7 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 
 from jax_biasfc._base import checks
-from jax_biasfc._calling import arguments, jitted, tracing
+from jax_biasfc._calling import arguments, guards, jitted, tracing
 from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.numbers import NeedsValue
 from jax_biasfc._calling.programs import REFUSALS, Programs
@@ -98,12 +98,20 @@ class Accelerated(Generic[_P, _Result]):
     def __init__(self, fun: Callable[_P, _Result], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, fun, updated=())
         self._options = options
-        self._prepare(*unbound("accelerate", fun))
+        self._prepare()
 
-    def _prepare(self, function: Callable[..., Any], head: tuple[Any, ...]) -> None:
+    def _prepare(self, may_close: bool = True) -> None:
         # What holds no arrays and cannot change, such as a Linen module, need not be read again.
-        if head and jax.tree_util.all_leaves(head) and not changeable_parts(head):
-            function, head = self.__wrapped__, ()
+        # Nor need a `partial` of such things, for as long as its keywords stay the same.
+        function, head = unbound("accelerate", fun := self.__wrapped__)
+        keywords = fun.keywords if type(fun) is functools.partial else None
+        self._keywords = self._first_keywords = None
+        if head and may_close and jax.tree_util.all_leaves(head):
+            parts = changeable_parts(head)
+            if not parts:
+                function, head = fun, ()
+            elif list(map(id, parts)) == [id(keywords)] and (copy := guards.strict_copy(keywords)):
+                function, head, self._keywords, self._first_keywords = fun, (), keywords, copy
         self._head = head
         self._function = functools.partial(_rewritten, function, **self._options)
         name = getattr(self, "__name__", type(self.__wrapped__).__name__)
@@ -111,6 +119,8 @@ class Accelerated(Generic[_P, _Result]):
         self._programs = Programs(self._function, name)
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _Result:
+        if self._first_keywords != self._keywords:
+            self._prepare(may_close=False)
         given: Any = self._head + args
         if is_explaining.get():
             return self._function(given, kwargs)
@@ -169,7 +179,8 @@ class Accelerated(Generic[_P, _Result]):
 class _Rejitted(Accelerated[_P, _Result]):
     """An accelerated function whose arguments are static, donated and sharded as `fun`'s were."""
 
-    def _prepare(self, function: Callable[..., Any], head: tuple[Any, ...]) -> None:
+    def _prepare(self, may_close: bool = True) -> None:
+        function, head = unbound("accelerate", self.__wrapped__)
         original, self._head = (function, head) if jitted.is_jitted(function) else (head[0], ())
         self._plain = jitted.around(original, functools.partial(_rewritten, **self._options))
         self._jitted = jax.jit(self._plain, **jitted.options_of(original))

@@ -78,7 +78,7 @@ def _expected(leaf: Any) -> Any:
     return leaf if is_plain else _Is(operator.is_, leaf)
 
 
-def _strict_copy(part: Any) -> Any:
+def strict_copy(part: Any) -> Any:
     """Equals a list or a dict of frozen things until that changes. `None` for anything else."""
     if type(part) is list and not changeable_parts(part):
         return [_Is(operator.is_, item) for item in part]
@@ -105,7 +105,7 @@ class Guard:
         self._lists, self._copies, self._watched = [], [], []
         for part in changeable_parts([*structure.objects, *(leaves[i] for i in fixed)]):
             contents = vars(part) if holds_only_attributes(type(part)) else part
-            if (copy := _strict_copy(contents)) is None:
+            if (copy := strict_copy(contents)) is None:
                 self._watched.append(part)
             else:
                 self._lists.append(contents)

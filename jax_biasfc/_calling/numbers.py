@@ -66,8 +66,9 @@ class _Outline:
             value if isinstance(value, np.generic) and not aval.shape else (value, _type(aval))
             for value, aval in zip(values, trace.jaxpr.out_avals, strict=True)
         ]
-        result, self.changed = trace.shapes.box.skeleton, sorted(trace.shapes.changed)
-        self.tree, self.results = result.tree, result.leaves_with(typed)
+        result = trace.shapes.box.skeleton
+        self.tree = result.tree
+        self.summary = [self.work, result.leaves_with(typed), sorted(trace.shapes.changed)]
 
     def _walk(self, function: Any, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = jax_compat.opened(function)[0]
@@ -167,23 +168,27 @@ def trace_with(
     fun: Callable[..., Any],
     skeleton: Skeleton,
     arrays: list[Any],
-    numbers: Mapping[int, Any],
+    samples: Sequence[Mapping[int, Any]],
     keeps_loops: bool,
 ) -> Trace:
-    """Traces `fun`, or raises `NeedsValue` if it treats `numbers` unlike the arrays at their keys.
+    """Traces `fun`, or raises `NeedsValue` if it treats numbers unlike the arrays at their keys.
 
+    There are two `samples` of the numbers, since what `fun` does with a tracer may happen to be what
+    it does with one value. An error is the function's own if the first sample gives it.
     With `keeps_loops`, a scan may not turn into a `while`, which `grad` cannot go back through.
     """
     before = Snapshot(skeleton.untraced)
-    fixed = tracing.trace(fun, skeleton, arrays, numbers)
+    fixed = [tracing.trace(fun, skeleton, arrays, samples[0])]
     try:
         if Snapshot(skeleton.untraced).contradicts(before):
             raise NeedsValue  # It changes its arguments, so it is traced at every call anyway.
         traced = tracing.trace(fun, skeleton, arrays)
-        with np.errstate(all="ignore"):
-            a, b = _Outline(fixed, {}, keeps_loops), _Outline(traced, numbers, keeps_loops)
-        if a.tree != b.tree or not _agree(*[[it.work, it.results, it.changed] for it in (a, b)]):
-            raise NeedsValue
+        fixed += [tracing.trace(fun, skeleton, arrays, numbers) for numbers in samples[1:]]
+        for trace, numbers in zip(fixed, samples, strict=True):
+            with np.errstate(all="ignore"):
+                a, b = _Outline(trace, {}, keeps_loops), _Outline(traced, numbers, keeps_loops)
+            if a.tree != b.tree or not _agree(a.summary, b.summary):
+                raise NeedsValue
     except Exception as error:  # Code that needs a value fails on a tracer in ways of its own.
         before.restore()
         raise NeedsValue from error

@@ -37,7 +37,7 @@ class Program:
     Attributes:
         skeleton: that of the present call, whose objects any new trace reads.
         fixed: the Python numbers that are part of the signature, by position among the arrays.
-        traced: the others, with the values that they first had.
+        traced: the others, each with the value that it changed to and the one that it had first.
         takes_unread: whether calls may go to `jitted` unread.
         is_fragile: whether `is_intact` could ever be false.
         reads: how many calls were read in full to find it.
@@ -87,11 +87,17 @@ class Program:
         (args, kwargs), objects = skeleton.fill(arrays)
         if is_debugging:
             return self._function(args, kwargs)
-        values = {id(arrays[i]): _like(arrays[i], value) for i, value in self.traced.items()}
+        values = {id(arrays[i]): pair for i, pair in self.traced.items()}
 
         def tracer(fun: Any, inner: Skeleton, seen: list[Any]) -> Trace:
-            known = {i: values[id(a)] for i, a in enumerate(seen) if id(a) in values}
-            trace = numbers.trace_with(fun, inner, seen, known, self._is_transformed)
+            places = [i for i, array in enumerate(seen) if id(array) in values]
+            samples = [{i: _like(seen[i], values[id(seen[i])][k]) for i in places} for k in (0, 1)]
+            try:
+                trace = numbers.trace_with(fun, inner, seen, samples, self._is_transformed)
+            except Exception as error:
+                if self.reads:  # The samples are an earlier call's, and may not suit these shapes.
+                    raise numbers.NeedsValue from error
+                raise
             # An unread call could come from `grad`, for which the loop must stay a scan.
             self.takes_unread &= not _has_while(trace)
             return trace

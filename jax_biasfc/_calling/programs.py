@@ -33,7 +33,7 @@ REFUSALS = (OtherArguments, NeedsValue, TypeError, ValueError, OverflowError)
 class _Numbers:
     """What is known of the Python numbers of calls that are otherwise alike, by position."""
 
-    first: dict[int, str] = dataclasses.field(default_factory=dict)  # as `repr` gives them
+    first: dict[int, Any] = dataclasses.field(default_factory=dict)
     traced: set[int] = dataclasses.field(default_factory=set)
     needed: set[int] = dataclasses.field(default_factory=set)
 
@@ -84,6 +84,7 @@ class Programs:
         places = number_places(given)
         is_transformed = bool(places) and any(isinstance(a, jax.core.Tracer) for a in arrays)
         shared = skeleton.form, snapshot.key, places, is_transformed
+        known = self._known(hash(shared)) if numbers else _Numbers()
 
         def find(traced: set[int]) -> tuple[Any, Program]:
             fixed = {i: value for i, value in numbers.items() if i not in traced}
@@ -91,7 +92,7 @@ class Programs:
             found = self._programs.get(key)
             checked = {**(found.traced if found else {})}
             if found is None or not (found.is_intact() and numbers.keys() <= {*fixed, *checked}):
-                checked |= {i: value for i, value in numbers.items() if i in traced}
+                checked |= {i: (numbers[i], known.first[i]) for i in numbers.keys() & traced}
                 found = Program(
                     self._function, skeleton, snapshot, fixed, checked, places, is_transformed
                 )
@@ -109,7 +110,6 @@ class Programs:
                     self._drop(key)
                 raise
 
-        known = self._known(hash(shared)) if numbers else _Numbers()
         while True:
             _sort_changed(known, numbers, lambda traced: use(traced, lambda jitted: jitted.trace))
             try:
@@ -183,8 +183,9 @@ def _sort_changed(
     known: _Numbers, numbers: dict[int, Any], trace: Callable[[set[int]], Any]
 ) -> None:
     """Finds which of the numbers that have changed can be traced, trying them all at once first."""
-    unsettled = {i: repr(numbers[i]) for i in sorted(numbers.keys() - known.traced - known.needed)}
-    groups = [[i for i, text in unsettled.items() if known.first.setdefault(i, text) != text]]
+    unsettled = sorted(numbers.keys() - known.traced - known.needed)
+    known.first = numbers | known.first
+    groups = [[i for i in unsettled if repr(numbers[i]) != repr(known.first[i])]]
     while groups and (group := groups.pop()):
         try:
             trace(known.traced | set(group))

@@ -245,6 +245,15 @@ def test_a_usual_call_runs_next_to_no_python():
     assert len(frames_of_ours(fast, tree, 1.5, "text")) <= 3 and len(compiles) == 1
 
 
+def test_a_partial_is_as_quick_until_its_keywords_change():
+    partial = functools.partial(lambda x, by: x * by, by=2)
+    fast = bfc.accelerate(partial)
+    fast(X)
+    assert frames_of_ours(fast, X) == ["__call__"]
+    partial.keywords["by"] = 3
+    assert_close(fast(X), 3 * X)
+
+
 def test_the_faster_ways_miss_no_change():
     sizes, options = [1], {"by": 1}
     fast = bfc.accelerate(lambda node, *rest: (node.array + 1, repr((node.setting, rest))))

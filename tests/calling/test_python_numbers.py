@@ -87,7 +87,7 @@ def or_else(x, n):
         lambda x, n: x * (1 + n * 1e-9 - 1),
         lambda x, n: f"step {n}",
         lambda x, n: x[n] if isinstance(n, int) else x[0],
-        lambda x, n: x.at[0].set(n if isinstance(n, int) else -n),
+        lambda x, n: jnp.asarray(x).at[0].set(n if isinstance(n, int) else -n),
         or_else,
     ],
 )
@@ -121,6 +121,16 @@ def test_a_value_may_be_needed_for_some_shapes_only():
     fast = bfc.accelerate(lambda x, n: x * n if x.ndim == 2 else x[:n])
     for x, n in [(X, 1), (X, 2), (X, 3), (X[0], 2), (X[0], 1), (X, 4)]:
         np.testing.assert_allclose(fast(x, n), X * n if x is X else x[:n])
+
+
+def test_a_call_that_fails_does_not_fix_a_number_for_good():
+    fast = bfc.accelerate(lambda x, n: x.reshape(24) * n)
+    fast(X, 1), fast(X, 2)
+    with pytest.raises(TypeError, match="reshape"):
+        fast(X[0], 3)
+    with counting_compiles() as compiles:
+        assert [fast(X, n)[7] for n in (4, 5, 6)] == [4, 5, 6]
+    assert len(compiles) <= 1
 
 
 def test_a_number_is_not_taken_for_the_scalar_array_before_it():
