@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_biasfc._calling.errors import UntraceableValueError
 from jax_biasfc._formats.weights import QuantizedWeights
 
 USE_NNX = "Use bfc.nnx.accelerate(model), which swaps the layers and traces nothing."
@@ -133,7 +134,7 @@ def changes(skeleton: Skeleton, arrays: Sequence[Any], objects: list[Any]) -> di
     """The arrays that `objects`, filled from `arrays`, now hold in place of those, by position."""
     graph, state, now = _split_objects(objects, skeleton.has_whole_weights)
     if (graph, state) != (skeleton.graph, skeleton.state):
-        raise ValueError(
+        raise UntraceableValueError(
             "accelerate: the function added, removed or replaced an attribute of an NNX model, and "
             f"only new values of its variables can be carried through. {USE_NNX}"
         )

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_biasfc._calling.errors import UntraceableTypeError, UntraceableValueError
 from jax_biasfc._calling.snapshot import Snapshot
 
 
@@ -27,7 +28,7 @@ def refused_in(arguments: list[Any]) -> Iterator[set[int]]:
         if holders:
             before.restore()
     if holders:
-        raise ValueError(
+        raise UntraceableValueError(
             "accelerate: the function stores an array that it computed in a "
             f"{type(holders[0]).__name__} that it was given, where only a tracer would be left. "
             "Return the array."
@@ -55,7 +56,7 @@ def check_result(objects: list[Any], foreign: set[int]) -> None:
             if id(value) in seen or id(value) in foreign:
                 continue
             if isinstance(value, jax.core.Tracer):
-                raise TypeError(
+                raise UntraceableTypeError(
                     f"accelerate: the function returns a {type(root).__name__} that holds an array "
                     "where JAX cannot reach it, so only a tracer would be left. Return arrays in a "
                     "pytree: see jax.tree_util.register_dataclass for a class, and "

@@ -173,8 +173,8 @@ def trace_with(
 ) -> Trace:
     """Traces `fun`, or raises `NeedsValue` if it treats numbers unlike the arrays at their keys.
 
-    There are two `samples` of the numbers, since what `fun` does with a tracer may happen to be what
-    it does with one value. An error is the function's own if the first sample gives it.
+    There are two `samples` of the numbers, since `fun` may happen to do with a tracer what it does
+    with one value. An error is the function's own if the first sample gives it.
     With `keeps_loops`, a scan may not turn into a `while`, which `grad` cannot go back through.
     """
     before = Snapshot(skeleton.untraced)

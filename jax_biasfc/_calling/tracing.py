@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_biasfc._calling import arguments, leaks
 from jax_biasfc._calling.arguments import Skeleton
+from jax_biasfc._calling.errors import UntraceableValueError
 from jax_biasfc._rewrite import sources
 
 
@@ -60,7 +61,7 @@ def trace(
     try:
         return Trace(*jax.make_jaxpr(traced, return_shape=True)(seen))
     except foreign_mutation as error:
-        raise ValueError(
+        raise UntraceableValueError(
             "accelerate: the function changes an NNX model that it closes over, and the change "
             f"would be lost. Pass the model as an argument. Or: {arguments.USE_NNX}"
         ) from error

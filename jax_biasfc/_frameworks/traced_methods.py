@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import jax
 
+from jax_biasfc._calling.errors import Untraceable
 from jax_biasfc._calling.function import accelerate
 from jax_biasfc._frameworks import patches
 
@@ -31,7 +32,7 @@ class Library(Hashable, Protocol):
         """Undoes, for a traced call, any other change that quantizing made to `module`."""
 
 
-class _HandsOutModules(Exception):
+class _HandsOutModules(Untraceable):
     """A traced method would return copies of modules, with floats for their packed weights."""
 
 
@@ -41,9 +42,7 @@ def has_traced_methods(node: Any) -> bool:
 
 def needs_python(error: Exception) -> bool:
     """Whether `error` says that the code cannot be traced as a whole, and not that it is wrong."""
-    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError | _HandsOutModules):
-        return True
-    return isinstance(error, TypeError | ValueError) and str(error).startswith("accelerate: ")
+    return isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError | Untraceable)
 
 
 def _method_names(user: type) -> list[str]:
