@@ -95,7 +95,7 @@ def check(path: Path) -> bool:
     for name, fill in {"Flax": into_flax, "PyTorch, through torchax": into_torchax}.items():
         params, fun = fill(path, hugging_face_config(path, is_tied="head" not in own))
         fast = bfc.accelerate(fun, as_arrays=True)
-        error = np.linalg.norm(fast(params) - expected) / np.linalg.norm(expected)
+        error = float(np.linalg.norm(fast(params) - expected) / np.linalg.norm(expected))
         rows = bfc.explain(fast, params)
         reads = [row for row in rows if row.w.startswith("quantized") or row.x == "-"]
         share = packed_bytes(params) / packed_bytes(own) * type(rows)(reads).share_in_place

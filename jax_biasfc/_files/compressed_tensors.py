@@ -41,7 +41,7 @@ def check(options: Options) -> None:
             if kind not in _FORMATS:
                 raise refuse(f"its format is {kind!r}")
         kind, bits = weights.get("type", "int"), weights.get("num_bits")
-        if kind != "int" or type(bits) is not int or not 1 <= bits <= 8:
+        if kind != "int" or bits not in range(1, 9):
             raise refuse(f"{name!r} has weights of type {kind!r} with {bits!r} bits")
         if weights.get("strategy") not in ("tensor", "channel", "group", None):
             raise refuse(f"{name!r} has the strategy {weights['strategy']!r}")
@@ -79,7 +79,7 @@ def _sizes(layer: Layer, widths: set[int]) -> tuple[int, int, int]:
 
 def matrix(layer: Layer, config: dict[str, Any]) -> Matrix:
     codes, schemes = layer.codes, _schemes(config)
-    n, k, bits = _sizes(layer, {scheme["num_bits"] for scheme in schemes})
+    n, k, bits = _sizes(layer, {int(scheme["num_bits"]) for scheme in schemes})
     scale = layer.get("weight_scale", FLOATS, (n, None), (1, 1), (1,), ())
     groups = scale.shape[1] if len(scale.shape) == 2 else 1
 

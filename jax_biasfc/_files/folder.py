@@ -130,7 +130,7 @@ def read(folder: Path, files: contextlib.ExitStack, wanted: Wanted) -> dict[str,
     }
     from_pytorch = {shard.file for shard in shards if shard.is_from_pytorch}
 
-    found = {}
+    found: dict[str, Entry] = {}
     for name, tensor in tensors.items():
         prefix = name[: name.rfind(".") + 1]
         layer, part = layers.get(prefix), name.removeprefix(prefix)

@@ -18,7 +18,7 @@ from jax_biasfc._files import entries
 from jax_biasfc._files.entries import Entry, Run, Wanted, Workers
 from jax_biasfc._files.gguf_blocks import TYPES, Blocks
 from jax_biasfc._files.gguf_header import TensorInfo, read_header
-from jax_biasfc._files.gguf_hugging_face import Folder
+from jax_biasfc._files.gguf_hugging_face import COMPUTED, Folder
 from jax_biasfc._files.source import File, Host, Tensor, open_file
 from jax_biasfc._formats.parts import PANEL, Parts, round_up
 
@@ -122,7 +122,7 @@ def _experts(file: File, info: TensorInfo, name: str) -> dict[str, TensorInfo]:
 
 def _as_in_folder(file: File, info: TensorInfo, folder: Folder, wanted: Wanted) -> dict[str, Entry]:
     if (name := folder.name(info.name)) is None:
-        if folder.had(info.name) and wanted(info.name):
+        if info.name not in COMPUTED and wanted(info.name):
             raise file.error(
                 f"hugging_face=True knows no tensor {info.name!r} in {folder.family!r}. Skip it "
                 "with rename"
@@ -190,7 +190,8 @@ def _splits(first: _Split, files: contextlib.ExitStack) -> list[_Split]:
 def read(
     file: File, files: contextlib.ExitStack, wanted: Wanted, hugging_face: bool
 ) -> dict[str, Entry]:
-    first, found, seen = _Split.of(file), {}, set()
+    found: dict[str, Entry] = {}
+    first, seen = _Split.of(file), set()
     folder = Folder(file, first.keys) if hugging_face else None
     for split in _splits(first, files):
         for info in split.tensors:

@@ -12,7 +12,7 @@ from jax_biasfc._files.source import File, Host
 _OUTSIDE_BLOCKS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm"}
 _OUTSIDE_BLOCKS |= {"output": "lm_head"}
 # The converter computes these from config.json, so the folder had no such tensors.
-_COMPUTED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+COMPUTED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 
 # The layers of a block. In the name of a stack of experts, `{}` stands for each one's number.
@@ -73,9 +73,6 @@ class Folder:
             )
         self.architecture = ARCHITECTURES[self.family]
 
-    def had(self, name: str) -> bool:
-        return name not in _COMPUTED
-
     def name(self, name: str) -> str | None:
         """`None` for a tensor that this architecture is not known to have."""
         if not (found := _NAME.fullmatch(name)):
@@ -95,7 +92,7 @@ class Folder:
             return None
         key = f"{self.family}.attention.head_count"
         key += "_kv" * (layer == "attn_k" and f"{key}_kv" in self.keys)
-        heads = self.keys.get(key)
+        heads: Any = self.keys.get(key)
         is_valid = type(heads) is int and heads > 0 and len(shape) in (1, 2) and 0 not in shape
         if not is_valid or shape[0] % (2 * heads):
             raise self.file.error(

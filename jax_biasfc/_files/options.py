@@ -17,8 +17,8 @@ _INERT = {
     # AutoGPTQ, GPTQModel and Optimum
     *("damp_percent", "damp_auto_increment", "static_groups", "true_sequential", "mse", "lm_head"),
     *("act_group_aware", "gptaq", "foem", "v2", "v2_alpha", "hessian", "fallback", "failsafe"),
-    "hyb_act",
-    *("model_name_or_path", "model_file_base_name", "device", "parallel_packing", "pack_impl"),
+    *("model_name_or_path", "model_file_base_name", "device", "parallel_packing"),
+    *("pack_impl", "hyb_act"),
     # transformers
     *("dataset", "tokenizer", "batch_size", "pad_token_id", "model_seqlen", "max_input_length"),
     *("block_name_to_quantize", "module_name_preceding_first_block", "cache_block_outputs"),
@@ -37,8 +37,10 @@ _INERT = {
 }
 # Objects that hold, for a name or a pattern of layers, the options in which those differ.
 _OVERRIDES = ("dynamic", "extra_config", "regex_config")
-_OF_A_LAYER = ("bits", "group_size", "sym", "zero_point", "desc_act", "pack_dtype")
-_OF_A_LAYER += ("data_type", "act_bits")
+_OF_A_LAYER = (
+    *("bits", "group_size", "sym", "zero_point", "desc_act"),
+    *("pack_dtype", "data_type", "act_bits"),
+)
 _OF_A_MODEL = ("quant_method", "format", "packing_format", "backend", *_OVERRIDES)
 WRITER = ("meta", "provider", "autoround_version")
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from files import FIXTURES, copy_of, values, words, write_folder
@@ -124,6 +125,11 @@ def scheme(**weights):
 def test_an_option_that_is_not_handled_is_named(tmp_path, name, changes, cause):
     with pytest.raises(ValueError, match=f"load: cannot read .*{cause}"):
         bfc.load(copy_of(name, tmp_path, **changes))
+
+
+def test_a_whole_number_may_have_a_point(tmp_path):
+    found = bfc.load(copy_of("compressed", tmp_path, **scheme(num_bits=4.0, group_size=32.0)))
+    assert jax.tree.structure(found) == jax.tree.structure(bfc.load(FIXTURES / "compressed"))
 
 
 def test_options_that_are_off_or_say_how_codes_were_chosen_may_stay(tmp_path):
