@@ -17,6 +17,7 @@ from helpers import run
 from stored_release_2 import FOLDER, IDS
 
 import jax_biasfc as bfc
+from jax_biasfc._frameworks.traced_methods import has_traced_methods
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 # The options that quantized the models. Tracing takes an example, and swapping layers does not.
@@ -67,6 +68,7 @@ def test_pickled_models(library, kind):
 @pytest.mark.parametrize("library", ["nnx", "equinox"])
 def test_saved_models(library, kind):
     model = bfc.load(FOLDER / f"{library}_{kind}.safetensors", model_class(library)())
+    assert has_traced_methods(model) == (kind == "traced")
     assert_expected(f"{library}_{kind}", model(jnp.asarray(IDS)))
 
 
