@@ -62,11 +62,17 @@ class Moments:
 
     def add(self, x: Any) -> None:
         """`x` is finite float32 `[rows, K]`."""
-        is_live = x.any(1)  # Padding, as an expert gets, is no evidence.
-        if is_live.any():
-            self._waiting.append(x[is_live])
+        if len(x) >= _FEWEST_ROWS:
+            self._add_rows(x)
+            return
+        if len(live := x[x.any(1)]):
+            self._waiting.append(live)
         if sum(map(len, self._waiting)) >= _FEWEST_ROWS:
             self._add_waiting()
+
+    def _add_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        self._add_rows(np.concatenate(waiting))
 
     def _capped(self, sizes: Any) -> Any:
         """What rows of these squared sizes count for."""
@@ -84,20 +90,29 @@ class Moments:
         self._counted = np.r_[self._counted, capped]
         return capped
 
-    def _add_waiting(self) -> None:
+    def _add_rows(self, x: Any) -> None:
+        # SciPy's BLAS does all the products. NumPy's is another library, whose idle threads would
+        # spin on the cores that these need.
         from scipy.linalg import blas  # It is slow to import.
 
-        x, self._waiting = np.concatenate(self._waiting), []
-        self._unit = self._unit or float(np.median(np.abs(x).max(1)))
-        sizes = np.einsum("rk,rk->r", x, x, dtype=np.float64) / self._unit**2
+        self._unit = self._unit or float(np.abs(x).max())
+        if not self._unit:
+            return
+        x = x / np.float32(self._unit)
+        sizes = np.einsum("rk,rk->r", x, x).astype(np.float64)
+        if not sizes.all():  # Padding, as an expert gets, is no evidence.
+            x, sizes = x[sizes > 0], sizes[sizes > 0]
+        if not len(x):
+            return
         capped = self._capped(sizes)
-        x *= (np.sqrt(capped / sizes) / self._unit).astype(np.float32)[:, None]
+        large = np.flatnonzero(capped < sizes)
+        x[large] *= np.sqrt(capped[large] / sizes[large])[:, None]
         self._sum = blas.ssyrk(1.0, x.T, 1.0, self._sum, lower=True, overwrite_c=True)
         self._weight += capped.sum()
         self._squared_weight += np.square(capped).sum()
         if len(self._marks) < _MOST_MARKS:
             # Without their last bits, rows that differ only by rounding get the same mark.
-            marks = (np.ascontiguousarray(x @ self._directions).view(np.uint32) >> 13).ravel()
+            marks = (blas.sgemm(1.0, self._directions.T, x.T).T.view(np.uint32) >> 13).ravel()
             self._marks = np.union1d(self._marks, marks.view(np.uint64))
 
     def metric(self, least_shrinkage: float = 0.0) -> Metric:
