@@ -164,3 +164,5 @@ def install(op: str, model: Any, values: list[tuple[Any, Any]]) -> None:
     for layer in private_names.keras_layers(model) if is_quantized else ():
         if layer is model or isinstance(layer, keras.Model):
             trace_methods(layer)
+        if isinstance(layer, keras.Model):
+            keras_variables.label_state_trees(layer)

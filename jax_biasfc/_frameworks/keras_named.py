@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from jax_biasfc._frameworks import keras_methods, keras_variables
+from jax_biasfc._frameworks import keras_methods, keras_variables, private_names
 from jax_biasfc._frameworks.named import Named
 
 
@@ -34,8 +34,8 @@ def _attributes(layer: Any) -> dict[int, str]:
 
 def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """Each of the weights under `layer`, by the first path that leads to it."""
-    # Keras lists a layer's children in public only if it is a model.
-    children = [child for child in layer._layers if not isinstance(child, keras.layers.InputLayer)]
+    children = private_names.keras_children(layer)
+    children = [child for child in children if not isinstance(child, keras.layers.InputLayer)]
     attributes = _attributes(layer)
     for index, child in enumerate(children):
         if id(child) not in seen:

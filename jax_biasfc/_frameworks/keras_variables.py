@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import jax
 import keras
+import numpy as np
 
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._frameworks import private_names
@@ -20,6 +21,7 @@ from jax_biasfc._frameworks import private_names
 # By a packed variable's id, the array that `accelerate` shows in its place. Keras' own scope would
 # not do: a sampler opens another inside its loop, with only the variables that are listed.
 _stand_ins = contextvars.ContextVar[Mapping[int, Any]]("stand_ins")
+_GROUPS = ("trainable_variables", "non_trainable_variables")  # of a state tree
 
 
 class _Part(keras.Variable):
@@ -105,6 +107,44 @@ def _refuse_file(store: Any) -> NoReturn:
     )
 
 
+def _labels(model: Any) -> Iterator[tuple[list[str], Any]]:
+    """Each packed variable's path, and the bytes of the name of its format."""
+    for variable in filter(is_packed, wholes(model.variables)):
+        form = stored(variable)._whole.format
+        yield variable.path.split("/"), np.frombuffer(f"{form}_v{form.version}".encode(), np.uint8)
+
+
+def _get_state_tree(model: Any, *args: Any, **kwargs: Any) -> Any:
+    tree = type(model).get_state_tree(model, *args, **kwargs)
+    for (*parents, name), label in _labels(model):
+        for group in _GROUPS:
+            node = functools.reduce(lambda at, key: at.setdefault(key, {}), parents, tree[group])
+            node[name] = label
+    return tree
+
+
+def _set_state_tree(model: Any, state_tree: Any) -> None:
+    for path, label in _labels(model):
+        for group in _GROUPS:
+            found: Any = functools.reduce(lambda at, k: at.get(k, {}), [group, *path], state_tree)
+            if not isinstance(found, dict) and not np.array_equal(found, label):
+                raise ValueError(
+                    f"{'/'.join(path)!r} is quantized as {label.tobytes().decode()}, and the state "
+                    "has it in floats or in another format. Quantize both models alike."
+                )
+    type(model).set_state_tree(model, state_tree)
+
+
+def label_state_trees(model: Any) -> None:
+    """Keras restores a state tree by path, and silently passes over the paths that a model lacks.
+
+    A float model would keep its random kernels. So the path of each packed variable holds a label,
+    whose shape such a model refuses, and which a quantized model compares with its own.
+    """
+    vars(model)["get_state_tree"] = functools.partial(_get_state_tree, model)
+    vars(model)["set_state_tree"] = functools.partial(_set_state_tree, model)
+
+
 def _hold(variable: Any, value: Any) -> list[Any]:
     """Gives `variable` its new value, and returns what its layer should now list for it."""
     if is_packed(variable):
@@ -114,11 +154,9 @@ def _hold(variable: Any, value: Any) -> list[Any]:
         variable.assign(value)
         return [variable]
     arrays, structure = jax.tree.flatten_with_path(value)
-    parts: list[_Part] = []
+    parts = []
     for keys, array in arrays:
-        # Keras' state trees go by path, and pass over one that they lack. The first part has that
-        # of the whole, so that its shape is an error between a float model and a quantized one.
-        suffix = f"_{jax.tree_util.keystr(keys, simple=True)}" if parts else ""
+        suffix = f"_{jax.tree_util.keystr(keys, simple=True)}"
         name = variable.name + suffix
         part = _Part(array, dtype=array.dtype.name, trainable=False, autocast=False, name=name)
         private_names.set_keras_path(part, variable.path + suffix)

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import kernels_in
-from rewriting import absorbed, always_native, assert_close, normal, run_native  # noqa: F401
+from rewriting import absorbed, assert_close, compiled_quickly, normal, run_native  # noqa: F401
 
 import jax_biasfc as bfc
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:equinox.quantize left")]
+WIDE = 128  # Narrow weights of this size reach the kernels.
 IDS = np.array([1, 5, 39])
 
 
 class Preset(eqx.nn.Linear):
-    def __init__(self, key):
-        super().__init__(32, 32, key=key)
+    def __init__(self, key, width=32):
+        super().__init__(width, width, key=key)
 
 
 class Doubling(eqx.nn.Linear):
@@ -31,18 +32,23 @@ class Model(eqx.Module):
     layers: list
     tied: eqx.nn.Shared
 
-    def __init__(self):
-        key = jax.random.key(0)
-        self.layers = [eqx.nn.Linear(32, 32, key=key), Preset(key), Doubling(32, 32, key=key)]
-        ends = eqx.nn.Embedding(40, 32, key=key), eqx.nn.Linear(32, 40, False, key=key)
+    def __init__(self, width=32):
+        key, square, words = jax.random.key(0), (width, width), width + 8
+        plain, doubling = eqx.nn.Linear(*square, key=key), Doubling(*square, key=key)
+        self.layers = [plain, Preset(key, width), doubling]
+        ends = eqx.nn.Embedding(words, width, key=key), eqx.nn.Linear(width, words, False, key=key)
         self.tied = eqx.nn.Shared(ends, lambda e: e[0].weight, lambda e: e[1].weight)
 
     def __call__(self, token):
         embed, head = self.tied()
-        x = embed(token)
+        x = embed(token).astype(jnp.float32)
         for layer in self.layers:
             x += jnp.tanh(layer(x))
         return head(x)
+
+
+def narrowed(model):
+    return jax.tree.map(lambda a: a.astype(jnp.bfloat16) if np.ndim(a) > 1 else a, model)
 
 
 def run(model, wrap=lambda f: f):
@@ -52,7 +58,7 @@ def run(model, wrap=lambda f: f):
 
 
 def test_accelerate_keeps_results_leaves_and_gradients():
-    model = Model()
+    model = narrowed(Model(WIDE))
     fast = bfc.equinox.accelerate(model)
     assert isinstance(fast.layers[1], Preset) and type(fast.layers[2]) is Doubling
     paths = [[path for path, _ in jax.tree.leaves_with_path(m)] for m in (fast, model)]
@@ -74,14 +80,15 @@ def test_a_subclass_can_still_be_pickled():
 
 def test_unusual_shapes_mean_what_they_do_in_equinox():
     key = jax.random.key(0)
-    layers = [eqx.nn.Linear(*sizes, key=key) for sizes in (("scalar", 4), (4, "scalar"), (4, 4))]
+    sizes = ("scalar", 4), (WIDE, "scalar"), (WIDE, WIDE), (WIDE, WIDE)
+    layers = narrowed([eqx.nn.Linear(*pair, key=key) for pair in sizes])
     ensemble = jax.tree.map(lambda a: np.stack([a, a, a]), layers[2])
     layers.append(ensemble)
 
     def outputs(layers, x):
-        return layers[0](x[0, 0]), layers[1](x[0]), layers[2](x), layers[3](x[0])
+        return layers[0](x[0, 0]), layers[1](x[0]), layers[2](x), layers[3](x[0]), layers[4](x[0])
 
-    fast, x = bfc.equinox.accelerate(layers), normal(4, 4)
+    fast, x = bfc.equinox.accelerate(layers), normal(WIDE, WIDE)
     assert_close(run_native(outputs, fast, x), jax.jit(outputs)(layers, x))
     with pytest.raises(ValueError, match="scalar shape"):
         fast[0](x[0])
@@ -166,8 +173,8 @@ def test_changed_layers_keep_their_changes(monkeypatch):
 
 
 def test_a_model_is_a_function_too():
-    model, x = eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(0)), normal(4)
-    assert absorbed(model, x) == [{"bias"}] * 2
+    model, x = narrowed(eqx.nn.MLP(WIDE, WIDE, WIDE, 1, key=jax.random.key(0))), normal(WIDE)
+    assert all("bias" in found for found in absorbed(model, x))
     assert_close(run_native(bfc.accelerate(model), x), model(x))
     with pytest.raises(TypeError, match=r"goes to bfc\.accelerate"):
         bfc.equinox.accelerate(jnp.sin)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import kernels_in
-from rewriting import always_native, assert_close, normal  # noqa: F401
+from rewriting import assert_close, compiled_quickly, normal  # noqa: F401
 
 import jax_biasfc as bfc
 

@@ -12,12 +12,13 @@ import pytest
 from flax import linen, nnx
 from helpers import kernels_in
 from jax.sharding import PartitionSpec as P
-from rewriting import absorbed, always_native, assert_close, normal, run_native  # noqa: F401
+from rewriting import absorbed, assert_close, compiled_quickly, normal, run_native  # noqa: F401
 
 import jax_biasfc as bfc
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:nnx.quantize left")]
 F32, BF16 = jnp.float32, jnp.bfloat16
+WIDE = 128  # Narrow weights of this size reach the kernels.
 IDS = np.array([[1, 5, 39], [0, 7, 7]])
 
 
@@ -30,8 +31,8 @@ INIT = {"kernel_init": drawn, "bias_init": drawn}
 
 
 class Preset(nnx.Linear):
-    def __init__(self, rngs):
-        super().__init__(32, 32, rngs=rngs, **INIT)
+    def __init__(self, rngs, width=32, **types):
+        super().__init__(width, width, rngs=rngs, **INIT, **types)
         self.activation = "its own business"
 
 
@@ -41,12 +42,13 @@ class Doubling(nnx.Linear):
 
 
 class Model(nnx.Module):
-    def __init__(self):
+    def __init__(self, width=32, **types):
         rngs = nnx.Rngs(0)
-        self.embed = nnx.Embed(40, 32, embedding_init=drawn, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(2, 32, decode=False, rngs=rngs, **INIT)
-        self.layers = nnx.List([nnx.Linear(32, 32, rngs=rngs, **INIT), Preset(rngs)])
-        self.own = Doubling(32, 32, rngs=rngs, **INIT)
+        options = {"rngs": rngs, **INIT, **types}
+        self.embed = nnx.Embed(width + 8, width, embedding_init=drawn, rngs=rngs, **types)
+        self.attention = nnx.MultiHeadAttention(2, width, decode=False, **options)
+        self.layers = nnx.List([nnx.Linear(width, width, **options), Preset(rngs, width, **types)])
+        self.own = Doubling(width, width, **options)
 
     def __call__(self, ids):
         x = self.embed(ids)
@@ -61,7 +63,7 @@ def call(model, *args):
 
 
 def test_accelerate_copies_the_model_and_keeps_its_state():
-    model = Model()
+    model = Model(WIDE, dtype=F32, param_dtype=BF16)
     fast = bfc.nnx.accelerate(model)
     assert jax.tree.structure(nnx.state(fast)) == jax.tree.structure(nnx.state(model))
     assert (type(model.layers[0]), type(fast.layers[0])) == (nnx.Linear, bfc.nnx.Linear)
@@ -86,11 +88,11 @@ def test_training():
         grads = nnx.grad(lambda m: jnp.square(m(IDS)).mean())(model)
         nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param).update(model, grads)
 
-    model = Model()
+    model = Model(WIDE, dtype=F32, param_dtype=BF16)
     fast = bfc.nnx.accelerate(model)
     step(model), step(fast)
     assert_close(nnx.state(fast), nnx.state(model))
-    assert not np.allclose(fast.layers[0].kernel[...], normal(32, 32))
+    assert np.any(fast.layers[0].kernel[...] != normal(WIDE, WIDE, dtype=BF16))
 
 
 def test_types_and_options_mean_what_they_do_in_flax():
@@ -105,18 +107,18 @@ def test_types_and_options_mean_what_they_do_in_flax():
         {"dtype": BF16, "preferred_element_type": F32},
         {"dot_general": doubled},
     ]
-    layers = [nnx.Linear(4, 6, rngs=rngs, **INIT, **o) for o in options] + [
-        nnx.LinearGeneral((2, 4), (5, 6), axis=(-1, 0), rngs=rngs, **INIT),
-        nnx.LinearGeneral(4, 6, batch_axis={0: 2}, rngs=rngs, **INIT),
+    layers = [nnx.Linear(WIDE, WIDE, rngs=rngs, **INIT, **o) for o in options] + [
+        nnx.LinearGeneral((2, WIDE), (5, 6), axis=(-1, 0), rngs=rngs, **INIT),
+        nnx.LinearGeneral(WIDE, 6, batch_axis={0: 2}, rngs=rngs, **INIT),
     ]
 
     def outputs(layers, x):
         return [layer(v) for layer in layers for v in (x, x.astype(BF16), (9 * x).astype(int))]
 
-    fast, x = bfc.nnx.accelerate(nnx.List(layers)), normal(2, 3, 4)
+    fast, x = bfc.nnx.accelerate(nnx.List(layers)), normal(2, 3, WIDE)
     assert_close(run_native(outputs, fast, x), jax.jit(outputs)(layers, x))
-    assert [row.w for row in bfc.explain(fast[2], x)] == ["bf16[4,6]"]  # never widened
-    with pytest.raises(ValueError, match=r"must have sizes \(2, 4\); got shape \(4, 3, 2\)"):
+    assert [row.w for row in bfc.explain(fast[2], x)] == ["bf16[128,128]"]  # never widened
+    with pytest.raises(ValueError, match=r"must have sizes \(2, 128\); got shape \(128, 3, 2\)"):
         fast[5](x.T)
 
 
@@ -124,16 +126,16 @@ def test_types_and_options_mean_what_they_do_in_flax():
     "hook", [{}, {"promote_dtype": lambda *a, dtype: a[0] if a[1:] == () else a}]
 )
 def test_drop_in_layers(hook):
-    x, options = normal(3, 8), {"param_dtype": BF16, **INIT, **hook}
+    x, options = normal(3, WIDE), {"param_dtype": BF16, **INIT, **hook}
     run = (lambda f, *args: jax.jit(f)(*args)) if hook else run_native
-    ours = bfc.nnx.Linear(8, 5, activation="gelu", rngs=nnx.Rngs(0), **options)
-    theirs = nnx.Linear(8, 5, rngs=nnx.Rngs(0), **options)
+    ours = bfc.nnx.Linear(WIDE, WIDE, activation="gelu", rngs=nnx.Rngs(0), **options)
+    theirs = nnx.Linear(WIDE, WIDE, rngs=nnx.Rngs(0), **options)
     expected = jax.jit(lambda: jax.nn.gelu(theirs(x)))()
     assert_close(nnx.state(ours), nnx.state(theirs))
     assert_close(run(call, ours, x), expected)
 
-    dense = bfc.linen.Dense(5, activation="gelu", **options)
-    variables = linen.Dense(5, **options).init(jax.random.key(0), x)
+    dense = bfc.linen.Dense(WIDE, activation="gelu", **options)
+    variables = linen.Dense(WIDE, **options).init(jax.random.key(0), x)
     assert_close(dense.init(jax.random.key(0), x), variables)
     assert_close(run(dense.apply, variables, x), expected)
 
@@ -270,6 +272,14 @@ def test_a_stack_is_quantized_in_little_memory(shape):
     assert memory.temp_size_in_bytes <= memory.argument_size_in_bytes / 4
 
 
+def test_a_layer_that_would_grow_keeps_its_floats():
+    head = nnx.Linear(768, 2, rngs=nnx.Rngs(0), **INIT)
+    for options in {}, {"example": (normal(1, 768),)}, {"bits_per_weight": 6}:
+        with pytest.warns(UserWarning, match="'kernel': it would not shrink") as caught:
+            assert type(bfc.nnx.quantize(head, **options).kernel) is nnx.Param
+        assert caught[0].filename == __file__
+
+
 def test_tied_weights_stay_one_array():
     model = Model()
     model.layers[1].kernel = model.layers[0].kernel
@@ -330,7 +340,8 @@ def test_bad_arguments(make, error, message):
 class Stateful(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.dense, self.norm = nnx.Linear(8, 8, rngs=rngs, **INIT), nnx.BatchNorm(8, rngs=rngs)
+        self.dense = nnx.Linear(WIDE, WIDE, param_dtype=BF16, rngs=rngs, **INIT)
+        self.norm = nnx.BatchNorm(WIDE, rngs=rngs)
         self.calls = nnx.Variable(jnp.zeros(()))
         self.alias = self.calls
 
@@ -349,13 +360,13 @@ class Stateful(nnx.Module):
     ids=["model", "method", "argument"],
 )
 def test_accelerate_carries_mutation_through(spelling):
-    ours, plain, x = Stateful(), Stateful(), normal(4, 8)
+    ours, plain, x = Stateful(), Stateful(), normal(4, WIDE)
     fast = spelling(ours)
     for _ in range(2):
         assert_close(fast(x), nnx.jit(call)(plain, x))
     assert_close(nnx.state(ours), nnx.state(plain))
     assert ours.calls[...] == 2 and np.all(ours.norm.mean[...])
-    assert absorbed(ours, x) == [{"bias"}]
+    assert absorbed(ours, x) == [{"convert", "bias"}]
 
 
 def test_accelerate_reads_the_static_attributes_of_a_model():
@@ -367,7 +378,7 @@ def test_accelerate_reads_the_static_attributes_of_a_model():
 
 
 def test_accelerate_refuses_mutation_that_it_would_lose():
-    model, x = Stateful(), normal(4, 8)
+    model, x = Stateful(), normal(4, WIDE)
     with pytest.raises(ValueError, match=r"closes over.*bfc\.nnx\.accelerate"):
         bfc.accelerate(lambda x: model(x))(x)
     with pytest.raises(ValueError, match=r"attribute.*bfc\.nnx\.accelerate"):
@@ -376,8 +387,8 @@ def test_accelerate_refuses_mutation_that_it_would_lose():
 
 def test_accelerate_on_a_linen_model():
     model, x = (
-        linen.Sequential([linen.Dense(8, param_dtype=BF16, **INIT), linen.BatchNorm(False)]),
-        normal(4, 8),
+        linen.Sequential([linen.Dense(WIDE, param_dtype=BF16, **INIT), linen.BatchNorm(False)]),
+        normal(4, WIDE),
     )
     variables = jax.jit(model.init)(jax.random.key(0), x)
     (row,) = bfc.explain(model.apply, variables, x, mutable=["batch_stats"])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from rewriting import always_native, assert_close, normal, run_native  # noqa: F401
+from rewriting import assert_close, compiled_quickly, normal, run_native  # noqa: F401
 
 import jax_biasfc as bfc
 

@@ -11,7 +11,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from helpers import kernels_in
-from rewriting import always_native, assert_close, normal  # noqa: F401
+from rewriting import assert_close, compiled_quickly, normal  # noqa: F401
 
 import jax_biasfc as bfc
 
@@ -167,6 +167,19 @@ def test_no_matrix_is_left_in_silence():
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=f"^nnx.quantize: .*{message}"):
         bfc.nnx.quantize(nnx.Embed(48, 32, rngs=nnx.Rngs(0)), **options)
+
+
+def test_a_table_of_angles_keeps_its_floats():
+    class Rotary(nnx.Module):
+        def __init__(self):
+            self.angles, self.w = nnx.Variable(1000 * normal(256, 32)), nnx.Param(normal(32, 32))
+
+        def __call__(self, positions):
+            return jnp.sin(self.angles[...][positions]) @ self.w[...]
+
+    with pytest.warns(UserWarning, match="'angles': it is looked up as a mask or a table"):
+        small = bfc.nnx.quantize(Rotary(), example=(TOKENS,))
+    assert (type(small.angles), type(small.w)) == (nnx.Variable, bfc.nnx.Quantized)
 
 
 class Decoder(nn.Module):

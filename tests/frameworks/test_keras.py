@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import kernels_in
-from rewriting import always_native, assert_close, normal  # noqa: F401
+from rewriting import assert_close, compiled_quickly, normal  # noqa: F401
 
 import jax_biasfc as bfc
 
@@ -51,19 +51,20 @@ def kernels_of(model):
 
 def test_fit_keeps_losses_masks_and_statistics():
     def trained(convert):
-        options = {"kernel_initializer": "zeros", "activity_regularizer": "l2"}
-        embed = layers.Embedding(48, 32, mask_zero=True, embeddings_initializer="zeros")
-        parts = embed, layers.Dense(32, **options), layers.BatchNormalization()
+        # Narrow weights of this size reach the kernels.
+        options = {"kernel_initializer": "zeros", "activity_regularizer": "l2", "dtype": "float16"}
+        embed = layers.Embedding(48, 128, mask_zero=True, embeddings_initializer="zeros")
+        parts = embed, layers.Dense(128, **options), layers.BatchNormalization()
         model = convert(filled(keras.Sequential([keras.Input((4,), dtype="int32"), *parts])))
         model.compile("sgd", "mse")
-        history = model.fit(TOKENS, normal(2, 4, 32), verbose=0, shuffle=False)
+        history = model.fit(TOKENS, normal(2, 4, 128), verbose=0, shuffle=False)
         return model, [np.float32(history.history["loss"]), *model.get_weights()]
 
     (fast, actual), (plain, expected) = trained(bfc.keras.accelerate), trained(lambda m: m)
     assert kernels_of(fast) and not kernels_of(plain)
     for got, want in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(got, want, atol=1e-5)
-    np.testing.assert_allclose(fast.predict(TOKENS, verbose=0), plain(TOKENS), atol=1e-4)
+        np.testing.assert_allclose(got, want, rtol=2e-3, atol=2e-3)
+    np.testing.assert_allclose(fast.predict(TOKENS, verbose=0), plain(TOKENS), atol=5e-3)
 
 
 def test_a_model_in_one_line(tmp_path):
@@ -98,6 +99,26 @@ def test_a_model_in_one_line(tmp_path):
     bfc.load(tmp_path / "floats", model)
     assert list(map(id, model.weights)) == list(map(id, variables))
     model.save_weights(tmp_path / "a.weights.h5")
+
+
+def test_the_state_tree_goes_out_and_comes_back():
+    def model():
+        parts = [layers.Dense(32, kernel_initializer="zeros", name=name) for name in "ab"]
+        made = keras.Sequential([keras.Input((32,)), *parts], name="model")
+        made.compile("sgd", "mse")
+        return made
+
+    x = normal(2, 32)
+    small, blank = bfc.keras.quantize(filled(model()), x), bfc.keras.quantize(model(), x)
+    blank.set_state_tree(small.get_state_tree())
+    assert np.any(small.layers[1].kernel.numpy())
+    for ours, theirs in zip(blank.layers, small.layers, strict=True):
+        np.testing.assert_array_equal(ours.kernel.numpy(), theirs.kernel.numpy())
+    # Neither kind of model passes over the other's weights.
+    with pytest.raises(ValueError, match="shape"):
+        model().set_state_tree(small.get_state_tree())
+    with pytest.raises(ValueError, match=r"a/kernel' is quantized as int8.*has it in floats"):
+        small.set_state_tree(model().get_state_tree())
 
 
 def test_mixed_precision_and_exclude():

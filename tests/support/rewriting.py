@@ -21,6 +21,15 @@ def always_native(monkeypatch, standard_promotion):
     jax.config.update("jax_disable_most_optimizations", before)
 
 
+@pytest.fixture(autouse=True)
+def compiled_quickly(standard_promotion):
+    """For tests that compile hundreds of tiny programs, and never care how fast they run."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def normal(*shape, dtype=jnp.float32, seed=0):
     values = np.random.default_rng([seed, *shape]).normal(size=shape) / np.sqrt(shape[-1])
     return jax.device_put(values.astype(np.float32).astype(dtype))
