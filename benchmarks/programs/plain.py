@@ -185,13 +185,13 @@ def causal_attention(tokens: int) -> Work:
 
 
 def reduced_products() -> Work:
-    """Each product is 8 MB, and none is needed once it has been reduced."""
+    """Each product is 2 MB, and none is needed once it has been reduced."""
 
     def run(weights: Any, x: Any) -> Any:
         return sum(jnp.max(x @ w, axis=-1) for w in weights)
 
     random = Random()
-    args = [random.matrix(32, 1024) for _ in range(64)], random.normal(2000, 32)
+    args = [random.matrix(32, 8000) for _ in range(64)], random.normal(64, 32)
     return Work(run, args, Twin("mlps.reduced_products", args=args))
 
 
