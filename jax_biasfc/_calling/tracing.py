@@ -49,22 +49,25 @@ def trace(
 ) -> Trace:
     """`fun` sees weights of `sources` as arrays, and `numbers` for the arrays at their keys."""
     known = numbers or {}
+    boxes = []  # JAX would keep a box in its global caches, along with the user's objects.
 
-    def traced(arrays: list[Any]) -> Outputs:
+    def traced(arrays: list[Any]) -> Any:
         with leaks.refused_in(skeleton.untraced) as foreign:
             outputs = call(fun, skeleton, [known.get(i, a) for i, a in enumerate(arrays)])
         leaks.check_result(outputs.box.skeleton.untraced, foreign)
-        return outputs
+        boxes.append(outputs.box)
+        return outputs.arrays, outputs.changed
 
     seen = [sources.stand_in(a) if sources.is_source(a) else a for a in arrays]
     foreign_mutation = getattr(sys.modules.get("flax.errors"), "TraceContextError", ())
     try:
-        return Trace(*jax.make_jaxpr(traced, return_shape=True)(seen))
+        jaxpr, shapes = jax.make_jaxpr(traced, return_shape=True)(seen)
     except foreign_mutation as error:
         raise UntraceableValueError(
             "accelerate: the function changes an NNX model that it closes over, and the change "
             f"would be lost. Pass the model as an argument. Or: {arguments.USE_NNX}"
         ) from error
+    return Trace(jaxpr, Outputs(boxes.pop(), *shapes))
 
 
 def is_debugging(arrays: list[Any]) -> bool:
