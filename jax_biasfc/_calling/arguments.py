@@ -30,7 +30,7 @@ def is_nnx(node: Any) -> bool:
 def is_number(leaf: Any) -> bool:
     """Whether `leaf` is a Python int or float that `jax.jit` can take."""
     if type(leaf) is int:
-        limit = 1 << (63 if jax.config.jax_enable_x64 else 31)
+        limit = 1 << (63 if jax.enable_x64.value else 31)
         return -limit <= leaf < limit
     return type(leaf) is float
 

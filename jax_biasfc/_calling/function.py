@@ -15,6 +15,7 @@ from jax_biasfc._base import checks
 from jax_biasfc._calling import arguments, guards, jitted, tracing
 from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.numbers import NeedsValue
+from jax_biasfc._calling.program import Function
 from jax_biasfc._calling.programs import REFUSALS, Programs
 from jax_biasfc._calling.snapshot import changeable_parts
 from jax_biasfc._calling.tracing import Outputs, Trace
@@ -52,7 +53,9 @@ def _evaluate(walker: Walker, trace: Trace, arrays: list[Any]) -> Outputs:
     returned = graph.returned_arguments(jaxpr) if shapes.changed else {}
     places = enumerate(sorted(shapes.changed), len(shapes.arrays))
     same = [at for at, i in places if returned.get(at) == i and sources.is_source(arrays[i])]
-    box, outputs, changed = jax.tree.structure(shapes).unflatten(walker(jaxpr, arrays, same))
+    box, outputs, changed = jax.tree.unflatten(
+        jax.tree.structure(shapes), walker(jaxpr, arrays, same)
+    )
     return Outputs(box, outputs, {i: new for i, new in changed.items() if new is not None})
 
 
@@ -113,7 +116,7 @@ class Accelerated(Generic[_P, _Result]):
             elif list(map(id, parts)) == [id(keywords)] and (copy := guards.strict_copy(keywords)):
                 function, head, self._keywords, self._first_keywords = fun, (), keywords, copy
         self._head = head
-        self._function = functools.partial(_rewritten, function, **self._options)
+        self._function: Function = functools.partial(_rewritten, function, **self._options)
         name = getattr(self, "__name__", type(self.__wrapped__).__name__)
         # One for each function, so that its programs and constants are freed along with it.
         self._programs = Programs(self._function, name)
@@ -131,7 +134,7 @@ class Accelerated(Generic[_P, _Result]):
                 result = plain.jitted(*given, **kwargs)
                 return plain.result(result) if type(result) is Outputs else result
             except REFUSALS:
-                if jax.config.jax_disable_jit:  # Then the error is the function's own.
+                if tracing.is_jit_disabled():  # Then the error is the function's own.
                     raise
                 programs.plain = None
         return programs.call(given, kwargs)

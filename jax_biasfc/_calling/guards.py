@@ -27,7 +27,7 @@ _EXACT = (str, bytes, type(None), Layout, np.dtype, types.MethodType)
 class _Is(functools.partial[bool]):
     """`_Is(operator.is_, x)` equals only `x` itself. Comparing it runs no Python code."""
 
-    __eq__ = functools.partial.__call__  # type: ignore[assignment]
+    __eq__ = functools.partial.__call__
 
 
 class Structure:
@@ -131,7 +131,8 @@ class Guard:
 
 def _first_places(objects: list[Any]) -> list[int]:
     """For each object, where it first occurs."""
-    return list(map({}.setdefault, map(id, objects), range(len(objects))))
+    places: dict[int, int] = {}
+    return list(map(places.setdefault, map(id, objects), range(len(objects))))
 
 
 class _NnxGuard(Guard):
@@ -163,6 +164,7 @@ class _NnxGuard(Guard):
         leaves, _, nodes = flattened = self.flatten(call)
         self._sharing, repeats = _first_places(nodes), _first_places(leaves)
         places = dict(zip(map(id, leaves), repeats, strict=True))
+        self._arrays: Any
         flat, self._arrays = jax.tree.flatten(arrays)
         traced = set(map(id, flat)) - {id(arrays[i]) for i in numbers}
         covered = traced | set(map(id, nodes))

@@ -36,7 +36,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "shift_right_logical": np.right_shift,
     "select_n": lambda which, *cases: cases[int(which)],
 }
-_READING = frozenset({"slice", "dynamic_slice", "gather", "concatenate"})
+_READING = frozenset({"slice", "dynamic_slice", "gather", "concatenate", "stack"})
 _UPDATE_OPERAND = {"dynamic_update_slice": 1, "scatter": 2}
 
 
@@ -78,8 +78,9 @@ class _Outline:
         def read(atom: Any) -> Any:
             if not isinstance(atom, Literal):
                 return values.get(atom, _Array("constant"))
-            is_number = not atom.aval.shape and isinstance(atom.aval.dtype, np.dtype)
-            return np.array(atom.val, atom.aval.dtype)[()] if is_number else _Array("constant")
+            aval: Any = atom.aval
+            is_number = not aval.shape and isinstance(aval.dtype, np.dtype)
+            return np.array(atom.val, aval.dtype)[()] if is_number else _Array("constant")
 
         for eqn in jaxpr.eqns:
             results = self._evaluate(eqn, list(map(read, eqn.invars)))
@@ -88,14 +89,17 @@ class _Outline:
 
     def _evaluate(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         kind, inside = jax_compat.kind(eqn), jax_compat.functions(eqn)
+        avals = equations.avals_of(eqn)
         if kind == "jit":
             return self._walk(inside[0], operands)
         if kind == "integer_pow":
             kind, operands = "pow", [*operands, np.float64(equations.exponent(eqn))]
         if kind in _ARITHMETIC and all(isinstance(value, np.generic) for value in operands):
-            return [np.array(_ARITHMETIC[kind](*operands)).astype(eqn.outvars[0].aval.dtype)[()]]
+            return [np.array(_ARITHMETIC[kind](*operands)).astype(avals[-1].dtype)[()]]
         if kind in _ARITHMETIC and all(map(_is_index, operands, eqn.invars)):
             return [_Array("constant", None)]
+        if kind == "unstack" and not isinstance(operands[0], _Array):
+            return operands * len(eqn.outvars)
         if kind in _RESHAPING:
             return operands[:1]
         if kind in _READING:
@@ -110,7 +114,7 @@ class _Outline:
         if inside:  # A number that it closes over is an operand in one of the traces only.
             operands = operands[: kind == "cond"]
         elif kind not in ("update", "pow"):
-            shapes = [atom.aval.shape for atom in eqn.invars]
+            shapes = [getattr(aval, "shape", None) for aval in avals]
             options = [value for value in eqn.params.values() if isinstance(value, int | tuple)]
             self.work.append(repr((shapes, options)))
         self.work.append((kind, *operands, *(_type(var.aval) for var in eqn.outvars)))
@@ -142,7 +146,8 @@ def _part(eqn: JaxprEqn, operands: list[Any]) -> _Array:
     starts = eqn.params["start_indices"] if kind == "slice" else operands[1:]
     if "slice" not in kind or whole.starts is None or _Array in map(type, starts):
         return _Array(whole.origin, None)
-    sizes = zip(starts, eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape, strict=True)
+    avals = equations.avals_of(eqn)
+    sizes = zip(starts, avals[0].shape, avals[-1].shape, strict=True)
     clamped = tuple(max(0, min(int(start), size - taken)) for start, size, taken in sizes)
     return _Array(whole.origin, (*whole.starts, clamped) if any(clamped) else whole.starts)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jax_biasfc._calling import arguments, guards
+from jax_biasfc._calling import arguments, guards, tracing
 from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.guards import Guard
 from jax_biasfc._calling.numbers import NeedsValue
@@ -55,7 +55,7 @@ class Programs:
         self._counts = collections.Counter[int]()  # of programs that differ only in values
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if jax.config.jax_disable_jit:
+        if tracing.is_jit_disabled():
             return self._function(args, kwargs)
         read = flattened = None
         for guard, program in self._guarded:

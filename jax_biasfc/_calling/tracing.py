@@ -70,10 +70,14 @@ def trace(
     return Trace(jaxpr, Outputs(boxes.pop(), *shapes))
 
 
+def is_jit_disabled() -> bool:
+    config: Any = jax.config
+    return bool(config.jax_disable_jit)
+
+
 def is_debugging(arrays: list[Any]) -> bool:
     """Whether JAX wants Python to run: `jit` is off, or it seeks the op that made a NaN."""
-    config = jax.config
-    return config.jax_disable_jit or (
-        (config.jax_debug_nans or config.jax_debug_infs)
+    return is_jit_disabled() or (
+        (jax.debug_nans.value or jax.debug_infs.value)
         and not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))
     )
