@@ -27,7 +27,7 @@ def system_field(path: str, pattern: str) -> str | None:
 
 
 def describe() -> dict[str, str]:
-    from jax_biasfc._runtime import ffi
+    from jax_biasfc._runtime import backends
 
     cpu = system_field("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     # A virtual machine often hides the product's name, but not these two numbers.
@@ -37,7 +37,7 @@ def describe() -> dict[str, str]:
     packages = [f"{p} {installed[p]}" for p in ("numpy", "torch", "onnxruntime") if p in installed]
     return {
         "CPU": f"{cpu}{f' (family {family}, model {model})' if family else ''}, {CORES} cores",
-        "Instruction set": str(ffi.instruction_set()),
+        "Instruction set": str(backends.instruction_set()),
         "Huge pages": pages or "none",
         "JAX": installed["jax"],
         "Versions": ", ".join([f"Python {platform.python_version()}", *packages]),

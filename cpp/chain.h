@@ -20,9 +20,19 @@ struct ReadAhead {
   } ranges[kMost] = {};
 };
 
-using ChainProblem =
-    std::variant<ReadAhead, RowProgram, DenseProduct, InterleavedProduct, ScaledProduct,
-                 Int8Product, ZeroPointProduct, QuantizedProduct, RowUpdate>;
+// A target joins chains if its problem is one of these.
+// clang-format off
+using ChainProblem = std::variant<
+    DenseProduct,
+    Int8Product,
+    InterleavedProduct,
+    QuantizedProduct,
+    ReadAhead,
+    RowProgram,
+    RowUpdate,
+    ScaledProduct,
+    ZeroPointProduct>;
+// clang-format on
 
 struct Chain {
   // Appends the problems of the next step, which may run side by side, and none after the last

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import backends
 
 # Relative to the largest result. Float32 sums in another order differ by far less.
 _TOLERANCE = 1e-5
@@ -71,12 +71,12 @@ def _main() -> int:
     for package in ("jax_biasfc", "jax", "jaxlib", "numpy"):
         print(package, _version(package))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    available = ", ".join(ffi.instruction_sets())
-    print(f"Instruction set: {ffi.instruction_set()} (this CPU runs {available})")
-    print(f"CUDA kernels: {'loaded' if ffi.has_kernels('cuda') else 'not built'}")
+    available = ", ".join(backends.instruction_sets())
+    print(f"Instruction set: {backends.instruction_set()} (this CPU runs {available})")
+    print(f"CUDA kernels: {'loaded' if backends.has_kernels('cuda') else 'not built'}")
 
     failures = 0
-    for backend in filter(ffi.has_kernels, ("cpu", "cuda")):
+    for backend in filter(backends.has_kernels, ("cpu", "cuda")):
         try:
             device = jax.local_devices(backend=backend)[0]
         except RuntimeError:

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "cpu/kernel_table.h"
+#include "cpu/blocks.h"
 
 namespace bfc::cpu {
 

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 #include <bitset>
+#include <cstring>
 #include <iterator>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <tuple>
 #include <type_traits>
 #include <unordered_map>
 
-#include "ffi/arguments.h"
+#include "ffi/targets.h"
 
 namespace bfc::ffi {
 namespace {
@@ -78,7 +80,7 @@ class Reader {
   }
 
  private:
-  static constexpr int kMaxArguments = 20;
+  static constexpr int kMaxArguments = 32;
 
   // XLA may pass an array that is updated in place as a second operand too, since it takes a call
   // to read all operands before it writes. Later steps must see the old values there.
@@ -99,15 +101,14 @@ class Reader {
   ChainProblem Problem(std::string_view name) {
     if (name == "rows") return Rows();
     if (name == "ahead") return Ahead();
-    if (name == "dense") return Call(CheckDense);
-    if (name == "quantized") return Call(CheckQuantized);
-    if (name == "quantized_v2") return QuantizedProduct(Call(CheckQuantizedV2));
-    if (name == "interleaved") return Call(CheckInterleaved);
-    if (name == "scaled") return Call(CheckScaled);
-    if (name == "int8") return Call(CheckInt8);
-    if (name == "int8_zero_points") return Call(CheckZeroPoints);
-    Require(name == "set_rows", "a chain has no such step");
-    return Call(CheckSetRows);
+    std::optional<ChainProblem> problem;
+    ForEachTarget([&](auto target) {
+      if constexpr (std::is_constructible_v<ChainProblem, decltype(ProblemOf(target.check))>) {
+        if (name == target.name) problem.emplace(Call(target.check));
+      }
+    });
+    Require(problem.has_value(), "a chain has no such step");
+    return *std::move(problem);
   }
 
   // The operands, results and attributes of one of the other targets, in the order of its check.
@@ -186,7 +187,8 @@ class Reader {
 
   Buffer ReadBuffer(bool is_written) {
     const Place place = ReadPlace(is_written);
-    const int64_t rank = Word(0, end_ - next_), *shape = Words(rank);
+    const int64_t rank = Word(0, end_ - next_);
+    const int64_t* const shape = Words(rank);
     int64_t size = 1;
     for (int64_t axis = 0; axis < rank; ++axis) size = Advanced(0, size, shape[axis]);
     Require(size <= place.room, kOutside);
@@ -202,9 +204,17 @@ class Reader {
       return ReadBuffer(std::is_same_v<T, Result>);
     } else if constexpr (std::is_integral_v<T>) {
       return Word(std::numeric_limits<T>::min(), std::numeric_limits<T>::max());
-    } else {
-      for (int8_t& value : table_) value = Argument<int8_t>();
-      return {table_, std::size(table_)};
+    } else if constexpr (std::is_floating_point_v<T>) {
+      double value;
+      std::memcpy(&value, Words(1), sizeof value);
+      return value;
+    } else if constexpr (std::is_same_v<T, xla::ffi::Span<const int64_t>>) {
+      const int64_t count = Word(0, end_ - next_);
+      return {Words(count), static_cast<size_t>(count)};
+    } else {  // A check copies such a table.
+      const int64_t count = Word(0, std::size(table_));
+      for (int64_t i = 0; i < count; ++i) table_[i] = Argument<int8_t>();
+      return {table_, static_cast<size_t>(count)};
     }
   }
 

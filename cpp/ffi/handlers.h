@@ -1,5 +1,4 @@
-// The custom-call targets, defined once for all back ends. Exported programs hold their names,
-// operands and attributes, so those never change: a new meaning takes a new name.
+// Makes XLA's handlers for the targets in targets.h, for any back end.
 //
 // A Backend has:
 //   Bind(binding)       appends its context: whatever else it needs from XLA
@@ -15,162 +14,45 @@
 #include <exception>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
-#include "ffi/arguments.h"
 #include "ffi/chains.h"
+#include "ffi/targets.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace bfc::ffi {
 
-inline auto DenseBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // w
-      .Arg<Buffer>()  // index
-      .Arg<Buffer>()  // b
-      .Ret<Buffer>()
-      .Attr<bool>("transpose_w")
-      .Attr<int32_t>("activation");
+inline std::string TakeWord(std::string_view& words) {
+  const std::string_view word = words.substr(0, words.find(' '));
+  words.remove_prefix(std::min(word.size() + 1, words.size()));
+  return std::string(word);
 }
 
-inline auto InterleavedBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // w
-      .Arg<Buffer>()  // index
-      .Ret<Buffer>()
-      .Attr<int64_t>("heads")
-      .Attr<bool>("transpose_w");
+template <class Binding>
+auto BindAll(Binding binding, std::string_view) {
+  return binding;
 }
 
-inline auto ScaledBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // codes
-      .Arg<Buffer>()  // index
-      .Arg<Buffer>()  // scale_row
-      .Arg<Buffer>()  // scale
-      .Arg<Buffer>()  // zero_point
-      .Ret<Buffer>()
-      .Attr<int32_t>("bits")
-      .Attr<bool>("unsigned_codes")
-      .Attr<bool>("transpose_w");
+// Appends to `binding` what each of a check's parameters stands for.
+template <class First, class... Rest, class Binding>
+auto BindAll(Binding binding, std::string_view names) {
+  [[maybe_unused]] const std::string name = TakeWord(names);
+  if constexpr (std::is_same_v<First, Buffer>) {
+    return BindAll<Rest...>(std::move(binding).template Arg<Buffer>(), names);
+  } else if constexpr (std::is_same_v<First, Result>) {
+    return BindAll<Rest...>(std::move(binding).template Ret<Buffer>(), names);
+  } else if constexpr (std::is_same_v<First, xla::ffi::RemainingArgs>) {
+    return BindAll<Rest...>(std::move(binding).RemainingArgs(), names);
+  } else if constexpr (std::is_same_v<First, xla::ffi::RemainingRets>) {
+    return BindAll<Rest...>(std::move(binding).RemainingRets(), names);
+  } else {
+    return BindAll<Rest...>(std::move(binding).template Attr<First>(name), names);
+  }
 }
 
-inline auto Int8Binding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // w
-      .Arg<Buffer>()  // index
-      .Arg<Buffer>()  // b
-      .Arg<Buffer>()  // scale
-      .Ret<Buffer>()
-      .Attr<bool>("transpose_w")
-      .Attr<int32_t>("activation")
-      .Attr<int32_t>("rounding");
-}
-
-inline auto ZeroPointBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // w
-      .Arg<Buffer>()  // index
-      .Arg<Buffer>()  // b
-      .Arg<Buffer>()  // scale
-      .Arg<Buffer>()  // x_zero_point
-      .Arg<Buffer>()  // w_zero_point
-      .Arg<Buffer>()  // out_zero_point
-      .Ret<Buffer>()
-      .Attr<bool>("transpose_w")
-      .Attr<int32_t>("activation")
-      .Attr<int32_t>("rounding");
-}
-
-inline auto QuantizedBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // codes
-      .Arg<Buffer>()  // scale
-      .Arg<Buffer>()  // zero_point
-      .Arg<Buffer>()  // index
-      .Arg<Buffer>()  // b
-      .Ret<Buffer>()
-      .Attr<int32_t>("bits")
-      .Attr<int64_t>("group_size")  // 0 for one scale for each output
-      .Attr<bool>("sum_over_n")
-      .Attr<bool>("quantize_x")
-      .Attr<int32_t>("activation");
-}
-
-inline auto QuantizedV2Binding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // codes
-      .Arg<Buffer>()  // scale
-      .Arg<Buffer>()  // zero_point
-      .Arg<Buffer>()  // offset
-      .Arg<Buffer>()  // block_scale
-      .Arg<Buffer>()  // block_offset
-      .Arg<Buffer>()  // exponent
-      .Arg<Buffer>()  // index
-      .Arg<Buffer>()  // b
-      .Ret<Buffer>()
-      .Attr<int32_t>("packing")
-      .Attr<xla::ffi::Span<const int8_t>>("table")
-      .Attr<bool>("unsigned_codes")
-      .Attr<int64_t>("group_size")  // 0 for one scale for each output
-      .Attr<bool>("sum_over_n")
-      .Attr<bool>("quantize_x")
-      .Attr<int32_t>("activation");
-}
-
-inline auto BiasAddBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // b
-      .Ret<Buffer>()
-      .Attr<int32_t>("activation");
-}
-
-inline auto AxpyBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // x
-      .Arg<Buffer>()  // y
-      .Arg<Buffer>()  // scale
-      .Ret<Buffer>()
-      .Attr<int32_t>("activation");
-}
-
-inline auto BiasGradBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()   // g
-      .Ret<Buffer>();  // sums
-}
-
-inline auto AxpyGradBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()   // g
-      .Arg<Buffer>()   // x
-      .Arg<Buffer>()   // scale
-      .Ret<Buffer>()   // sums
-      .Ret<Buffer>();  // dx
-}
-
-inline auto SetRowsBinding() {
-  return xla::ffi::Ffi::Bind()
-      .Arg<Buffer>()  // array
-      .Arg<Buffer>()  // index
-      .Arg<Buffer>()  // values
-      .Ret<Buffer>();
-}
-
-// No exported program holds this one, so its program may change from release to release.
-inline auto ChainBinding() {
-  return xla::ffi::Ffi::Bind()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attr<std::string_view>("steps")
-      .Attr<xla::ffi::Span<const int64_t>>("program");
+template <class Problem, class... Arguments>
+auto BindingOf(Problem (*)(Arguments...), std::string_view names) {
+  return BindAll<Arguments...>(xla::ffi::Ffi::Bind(), names);
 }
 
 // A function of XLA's arguments that checks them with `check` and runs the problem they make.
@@ -189,47 +71,58 @@ auto CheckAndRun(Problem (*check)(Arguments...)) {
   };
 }
 
-template <class Backend, auto kBinding, auto kCheck>
-nanobind::capsule Capsule() {
-  XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) {
-    static const auto* handler =
-        Backend::Bind(kBinding()).To(CheckAndRun<Backend>(kCheck), Backend::kTraits).release();
-    return handler->Call(frame);
-  };
-  return nanobind::capsule(reinterpret_cast<void*>(entry));
-}
-
-template <class Problem, class... Arguments>
-Problem ProblemOf(Problem (*check)(Arguments...));
-
-// Adds a target to `targets`, if the back end solves its problem.
-template <class Backend, auto kBinding, auto kCheck>
-void Offer(nanobind::dict& targets, const char* name) {
+// Adds a target to `handlers`, if the back end solves its problem.
+template <class Backend, auto kCheck>
+void Offer(nanobind::dict& handlers, Target<kCheck> target) {
   if constexpr (Backend::template kSolves<decltype(ProblemOf(kCheck))>) {
-    targets[name] = Capsule<Backend, kBinding, kCheck>();
+    static const auto* handler = Backend::Bind(BindingOf(kCheck, target.parameters))
+                                     .To(CheckAndRun<Backend>(kCheck), Backend::kTraits)
+                                     .release();
+    XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
+    handlers[std::string(target.name).c_str()] = nanobind::capsule(reinterpret_cast<void*>(entry));
   }
 }
 
-// Gives a back end's module `ffi_version` and `handlers()`.
+// A parameter's kind, or an attribute's type by NumPy's name. That of an array ends in [].
+template <class T>
+std::string KindOf() {
+  if constexpr (std::is_same_v<T, Buffer> || std::is_same_v<T, Result>) {
+    return std::is_same_v<T, Buffer> ? "operand" : "result";
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return "bool";
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    return (std::is_integral_v<T> ? "int" : "float") + std::to_string(8 * sizeof(T));
+  } else {
+    return KindOf<std::decay_t<decltype(*std::declval<T>().begin())>>() + "[]";
+  }
+}
+
+template <class Problem, class... Arguments>
+nanobind::tuple SignatureOf(Problem (*)(Arguments...), std::string_view names) {
+  nanobind::list parameters;
+  (parameters.append(nanobind::make_tuple(TakeWord(names).c_str(), KindOf<Arguments>().c_str())),
+   ...);
+  return nanobind::make_tuple(parameters, std::is_constructible_v<ChainProblem, Problem>);
+}
+
+// Gives a back end's module `ffi_version`, `handlers()` and `signatures()`. The last has, for each
+// target, the name and kind of each parameter, and whether chains run it.
 template <class Backend>
 void DefineHandlers(nanobind::module_& module) {
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("handlers", [] {
-    nanobind::dict targets;
-    Offer<Backend, DenseBinding, CheckDense>(targets, "dense");
-    Offer<Backend, InterleavedBinding, CheckInterleaved>(targets, "interleaved");
-    Offer<Backend, ScaledBinding, CheckScaled>(targets, "scaled");
-    Offer<Backend, Int8Binding, CheckInt8>(targets, "int8");
-    Offer<Backend, ZeroPointBinding, CheckZeroPoints>(targets, "int8_zero_points");
-    Offer<Backend, QuantizedBinding, CheckQuantized>(targets, "quantized");
-    Offer<Backend, QuantizedV2Binding, CheckQuantizedV2>(targets, "quantized_v2");
-    Offer<Backend, BiasAddBinding, CheckBiasAdd>(targets, "bias_add");
-    Offer<Backend, AxpyBinding, CheckAxpy>(targets, "axpy");
-    Offer<Backend, BiasGradBinding, CheckBiasGrad>(targets, "bias_grad");
-    Offer<Backend, AxpyGradBinding, CheckAxpyGrad>(targets, "axpy_grad");
-    Offer<Backend, SetRowsBinding, CheckSetRows>(targets, "set_rows");
-    Offer<Backend, ChainBinding, CheckChain>(targets, "chain");
-    return targets;
+    nanobind::dict handlers;
+    ForEachTarget([&](auto target) { Offer<Backend>(handlers, target); });
+    // No exported program holds this one, so its program may change from release to release.
+    Offer<Backend>(handlers, Target<CheckChain>{"chain", "operands results steps program"});
+    return handlers;
+  });
+  module.def("signatures", [] {
+    nanobind::dict signatures;
+    ForEachTarget([&](auto target) {
+      signatures[std::string(target.name).c_str()] = SignatureOf(target.check, target.parameters);
+    });
+    return signatures;
   });
 }
 

@@ -10,6 +10,7 @@ from jax_biasfc._base import axes, dtypes, formulas, mesh_types
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._primitive.op import Op, Operands, Types
 from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime.kernels import KERNELS
 
 
 def _per_channel_sizes(letters: str, channel_letters: str, sizes: axes.Sizes) -> dict[str, int]:
@@ -66,9 +67,10 @@ class Channelwise(Op):
             for name in self._full_sized
         ]
         values = operands[channel].astype(wide)
+        buffers = [*full, axes.spread(values, self.letters[channel], self.result, small)]
         (y,) = ffi.call(
             self.target,
-            [*full, axes.spread(values, self.letters[channel], self.result, small)],
+            dict(zip(KERNELS[self.target].operands, buffers, strict=True)),
             [(full[0].shape, written)],
             aliases={0: 0} if self.in_place and read == written else None,
             activation=ffi.activation_code(self.activation),
@@ -136,7 +138,7 @@ class ChannelSum(Op):
 
         g_type = dtypes.kernel_result(operands["g"].dtype, wide)
         if "factor" not in operands:
-            results = ffi.call(self.target, [full("g", g_type)], [sums])
+            results = ffi.call(self.target, {"g": full("g", g_type)}, [sums])
         else:
             # The second result is stored in the factor's type, and `g` has that type or a wide one.
             types = {operands["factor"].dtype, *(dtype for dtype, _ in self.outputs[1:])}
@@ -144,7 +146,7 @@ class ChannelSum(Op):
             g, x = full("g", g_type if g_type == x_type else wide), full("factor", x_type)
             scale = full("scale", wide, small) if "scale" in operands else None
             dx = ((0,) if scale is None else x.shape, x_type)
-            results = ffi.call(self.target, [g, x, scale], [sums, dx])
+            results = ffi.call(self.target, {"g": g, "x": x, "scale": scale}, [sums, dx])
         return [
             axes.sum_to(value, letters, target).astype(dtype)
             for value, (dtype, target) in zip(results, self.outputs, strict=False)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import ClassVar, Self
 
-import numpy as np
 from jax import Array
 
 from jax_biasfc._base import dtypes, formulas
@@ -21,7 +20,6 @@ class Int8Product(Product):
 
     LINEAR_IN: ClassVar = {}
     ADDENDS: ClassVar[tuple[str, ...]] = ("b", "scale")
-    KERNEL_OPERANDS: ClassVar[tuple[str, ...]] = ("x", "w", "index", "b", "scale")
 
     def arithmetic(self, operands: Operands) -> DType:
         return dtypes.INT32
@@ -46,11 +44,11 @@ class Int8Product(Product):
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
         return ffi.call(
             self.target,
-            [flat.get(name) for name in self.KERNEL_OPERANDS],
+            flat,
             [(shape, self.dtype)],
             transpose_w=transposed,
             activation=ffi.activation_code(self.activation),
-            rounding=np.int32(list(formulas.ROUNDINGS).index(self.rounding)),
+            rounding=list(formulas.ROUNDINGS).index(self.rounding),
         )[0]
 
     def steps(self, operands: Operands) -> list[Array]:

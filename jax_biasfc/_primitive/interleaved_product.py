@@ -3,7 +3,6 @@
 import dataclasses
 import re
 
-import numpy as np
 from jax import Array
 
 from jax_biasfc._base import axes, dtypes
@@ -69,9 +68,9 @@ class InterleavedProduct(Product):
         stored = [plan.groups, plan.rows, plan.columns]
         (sums,) = ffi.call(
             self.target,
-            [x, w, index],
+            {"x": x, "w": w, "index": index},
             [([axes.count(run, sizes) for run in stored], dtypes.FLOAT32)],
-            heads=np.int64(axes.count(heads, sizes)),
+            heads=axes.count(heads, sizes),
             transpose_w=plan.transposed,
         )
         return [self.epilogue(axes.unmerge(sums, "".join(stored), self.result, sizes), operands)]

@@ -211,7 +211,7 @@ class Product(Op):
         """The custom call, on operands that `native` has flattened."""
         return ffi.call(
             self.target,
-            [flat.get(name) for name in ("x", "w", "index", "b")],
+            flat,
             [(shape, self.dtype)],
             transpose_w=transposed,
             activation=ffi.activation_code(self.activation),

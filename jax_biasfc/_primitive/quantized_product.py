@@ -109,7 +109,7 @@ class QuantizedProduct(Product):
         weights = self.WEIGHTS[:3] if form.version == 1 else self.WEIGHTS
         return ffi.call(
             self.target,
-            [readable(name) for name in ("x", *weights, "index", "b")],
+            {name: readable(name) for name in ("x", *weights, "index", "b")},
             [(shape, self.dtype)],
             group_size=np.int64(form.group_size or 0),
             sum_over_n=not transposed,

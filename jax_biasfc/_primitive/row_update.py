@@ -58,7 +58,11 @@ class RowUpdate(Op):
         numbers = jnp.arange(array.size // math.prod(row), dtype=dtypes.INT32)
         numbers = numbers.reshape(array.shape[: array.ndim - len(row)] + (1,) * len(row))
         index = self.update.reading(numbers, operands["at"], -1).reshape(-1)
-        buffers = [array, index, operands["values"].reshape(index.size, -1)]
+        buffers = {
+            "array": array,
+            "index": index,
+            "values": operands["values"].reshape(index.size, -1),
+        }
         return list(ffi.call(self.target, buffers, [(array.shape, array.dtype)], aliases={0: 0}))
 
     def work(self, operands: Operands) -> UpdateWork:

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jax_biasfc._base import dtypes
@@ -68,9 +67,9 @@ class ScaledProduct(Op):
         shape = (*operands["x"].shape[:2], self.matrix[not self.transposed])
         results = ffi.call(
             self.target,
-            [operands.get(name) for name in ("x", *_WEIGHTS)],
+            {**operands, "w": operands["codes"]},
             [(shape, self.dtype)],
-            bits=np.int32(self.bits),
+            bits=self.bits,
             unsigned_codes=self.unsigned,
             transpose_w=self.transposed,
         )

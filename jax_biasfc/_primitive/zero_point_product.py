@@ -23,10 +23,6 @@ class ZeroPointProduct(Int8Product):
     """
 
     ADDENDS: ClassVar = ("b", "scale", "out_zero_point")
-    KERNEL_OPERANDS: ClassVar = (
-        *Int8Product.KERNEL_OPERANDS,
-        *("x_zero_point", "w_zero_point", "out_zero_point"),
-    )
 
     @property
     def target(self) -> str:

@@ -19,7 +19,7 @@ from jax_biasfc._primitive.product import Product
 from jax_biasfc._rewrite import packed
 from jax_biasfc._rewrite.sources import Source
 from jax_biasfc._rewrite.views import MemoryAxis, View
-from jax_biasfc._runtime import ffi, policy
+from jax_biasfc._runtime import backends, policy
 
 # The name of the ops that stand for a `dot_general`.
 NAME = "accelerate"
@@ -73,7 +73,7 @@ def _needs_kernel(x: Array, w: Array) -> bool:
     XLA widens all the narrow weights of a program before its first product. A model that needs
     quantizing has no room for that.
     """
-    is_on_cpu = policy.default_platform() == "cpu" and ffi.has_kernels("cpu")
+    is_on_cpu = policy.default_platform() == "cpu" and backends.has_kernels("cpu")
     return is_on_cpu and w.dtype in dtypes.NARROW_FLOATS and mesh_types.mesh_of(x, w).empty
 
 

@@ -22,7 +22,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jax_biasfc._base import checks, dtypes, mesh_types
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import backends
 
 _Arguments = ParamSpec("_Arguments")
 Types = Mapping[str, Any]  # the abstract values of an op's operands, by name
@@ -168,9 +168,9 @@ def decide(op: Call, types: Types, platform: str | None) -> Choice:
         return Choice(True, "implementation='native'")
     if not all(isinstance(size, int) for aval in types.values() for size in aval.shape):
         return Choice(False, "its shapes are symbolic")
-    if not ffi.has_kernels(platform):
+    if not backends.has_kernels(platform):
         return Choice(False, "no kernels for this platform")
-    if not ffi.has_handler(platform, op.target):
+    if not backends.has_handler(platform, op.target):
         return Choice(False, f"this platform has no {op.target} kernel")
     return choose(op.work(types), platform)
 
@@ -218,13 +218,13 @@ def _cpu_product(work: ProductWork) -> Choice:
         if work.rows <= _INTERLEAVED_ROWS:
             return Choice(True, "XLA would copy the cache to put its heads first")
         return Choice(False, "XLA is as fast with many rows")
-    if work.in_bf16 and not work.indexed and work.rows > _AMX_ROWS and ffi.has_amx():
+    if work.in_bf16 and not work.indexed and work.rows > _AMX_ROWS and backends.has_amx():
         return Choice(False, "XLA multiplies many rows of bf16 with AMX")
     if work.weights in ("int8", "uint8") or (not wide and work.rows <= _MANY_ROWS):
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
         return Choice(False, "XLA fuses so short a sum with its neighbours")
-    if work.in_bf16 and ffi.instruction_set() == "avx512bf16":
+    if work.in_bf16 and backends.instruction_set() == "avx512bf16":
         return Choice(True, "the kernel multiplies pairs of bf16")
     if work.groups > 1 and wide and not work.indexed and _is_stubby(work):
         return Choice(False, "XLA is faster on many small matrices")
@@ -235,7 +235,7 @@ def _cpu_product(work: ProductWork) -> Choice:
     if work.rows <= _MANY_ROWS and matrix >= _BEYOND_CACHE:
         return Choice(True, "large weights, fetched while the kernel multiplies")
     # A narrow lead, so it is claimed only where it has been measured.
-    measured = ffi.instruction_set() in ("avx2", "avx512bw") and work.weights != "float64"
+    measured = backends.instruction_set() in ("avx2", "avx512bw") and work.weights != "float64"
     if measured and min(work.depth, work.columns) >= _LONG_SIDE:
         return Choice(True, "very large weights, fetched while the kernel multiplies")
     if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
@@ -262,7 +262,7 @@ def pays_for_integers(rows: int) -> bool:
 
     XLA multiplies those with AMX where the CPU has it.
     """
-    return rows <= _AMX_ROWS or not ffi.has_amx()
+    return rows <= _AMX_ROWS or not backends.has_amx()
 
 
 def pays_to_round(weights: str, rows: int, *, indexed: bool) -> bool:
@@ -326,13 +326,13 @@ def moves_into_chain(entries: int) -> bool:
 
 def _check_native(op: Call, program: Program) -> None:
     refusal = f"{op.name}: implementation='native'"
-    if not ffi.has_kernels(program.platform):
+    if not backends.has_kernels(program.platform):
         raise ValueError(
             f"{refusal} has no kernels for {program.platform_names} in this build of jax_biasfc. "
             "Use implementation=None, or for an NVIDIA GPU reinstall with "
             "-Ccmake.define.JAX_BIASFC_CUDA=ON."
         )
-    if not ffi.has_handler(program.platform, op.target):
+    if not backends.has_handler(program.platform, op.target):
         raise ValueError(
             f"{refusal} needs the {op.target} kernel for these operands, and "
             f"{program.platform_names} has none. Use implementation=None."

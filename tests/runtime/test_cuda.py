@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import ffi, policy
+from jax_biasfc._runtime import backends, policy
 
-cuda_build = pytest.mark.skipif(not ffi.has_kernels("cuda"), reason="built without CUDA")
+cuda_build = pytest.mark.skipif(not backends.has_kernels("cuda"), reason="built without CUDA")
 on_gpu = pytest.mark.skipif(
-    not ffi.has_kernels("cuda") or jax.default_backend() != "gpu", reason="needs a GPU"
+    not backends.has_kernels("cuda") or jax.default_backend() != "gpu", reason="needs a GPU"
 )
 
 
@@ -156,7 +156,7 @@ def test_the_policy_alone_turns_a_kernel_on(monkeypatch):
     assert helpers.kernels_in(for_cuda(fun, normal(1, 97), normal(97, 41))) == ["dense"]
 
 
-@pytest.mark.skipif(ffi.has_kernels("cuda"), reason="built with CUDA")
+@pytest.mark.skipif(backends.has_kernels("cuda"), reason="built with CUDA")
 def test_a_cpu_build_says_how_to_get_cuda_kernels():
     fun, arguments, _ = program("fc", "native")
     with pytest.raises(ValueError, match="JAX_BIASFC_CUDA=ON"):

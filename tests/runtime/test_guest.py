@@ -47,7 +47,7 @@ CROWDED = """
 import json, os, pathlib
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
 import jax, numpy as np, jax_biasfc as bfc
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import backends
 
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 x, w = jax.device_put((np.ones((64, 2048), "f4"), np.ones((2048, 2048), "f4")))
@@ -58,7 +58,7 @@ def run_times():
     return {task: int((task / "schedstat").read_text().split()[0]) for task in tasks}
 
 def workers(settings):
-    ffi.configure(settings)
+    backends.configure(settings)
     layer(x, w).block_until_ready()
     most = []
     for _ in range(5):

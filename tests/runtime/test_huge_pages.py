@@ -18,7 +18,7 @@ PROGRAM = r"""
 import ctypes, ctypes.util, json, os, re
 from pathlib import Path
 import jax, jax.numpy as jnp, jax_biasfc as bfc
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import backends
 
 def huge_bytes():
     status = Path("/proc/self/smaps_rollup").read_text()
@@ -59,9 +59,9 @@ def gain_while_interleaved(fun, w):
 gains = {}
 copies = [jax.block_until_ready(jnp.copy(stack)) for _ in range(3)]
 for name, setting, w in ("off", {"JAX_BIASFC_HUGE_PAGES": "0"}, stack), ("default", {}, copies[0]):
-    ffi.configure(setting)
+    backends.configure(setting)
     gains[name] = gain(dense, w, 256)
-ffi.configure({"JAX_BIASFC_HUGE_PAGES": "1"})
+backends.configure({"JAX_BIASFC_HUGE_PAGES": "1"})
 gains |= {"early": gain(dense, stack, 100), "late": gain(dense, stack, 156)}
 gains |= {"quantized": gain(quantized, q, 256), "shared": gain_while_shared(dense, copies[1])}
 print(json.dumps(gains | {"interleaved": gain_while_interleaved(dense, copies[2])}))

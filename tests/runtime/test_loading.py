@@ -8,7 +8,7 @@ import jaxlib.version
 import processes
 import pytest
 
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import backends
 
 WITHOUT_HEADERS = """
 import sys
@@ -48,8 +48,8 @@ def test_a_handler_that_may_be_too_new_never_reaches_xla(
     monkeypatch.setattr(jaxlib.version, "__version__", installed)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda n, *_, **__: registered.append(n))
     if loads:
-        ffi._load("kernels", "cpu")
+        backends._load("kernels", "cpu")
     else:
         with pytest.raises(ImportError, match=f"jaxlib {built_with}, but jaxlib {installed} is"):
-            ffi._load("kernels", "cpu")
+            backends._load("kernels", "cpu")
     assert registered == (["jax_biasfc_dense"] if loads else [])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import ffi, policy
+from jax_biasfc._runtime import backends, policy
 
 pytestmark = pytest.mark.cpu
 
@@ -101,7 +101,7 @@ def test_threshold_of_rewritten_integers(has_amx, monkeypatch):
     def fun(x, w):
         return jnp.matmul(x, w, preferred_element_type=jnp.int32)
 
-    monkeypatch.setattr(ffi, "has_amx", lambda: has_amx)
+    monkeypatch.setattr(backends, "has_amx", lambda: has_amx)
     found = [rewritten_to_kernel(fun, (m, 128), (128, 128), dtype="int8") for m in (32, 33)]
     assert found == [True, not has_amx]
 
@@ -109,7 +109,7 @@ def test_threshold_of_rewritten_integers(has_amx, monkeypatch):
 def test_amx_is_detected():
     if not (cpuinfo := pathlib.Path("/proc/cpuinfo")).exists():
         pytest.skip("needs Linux")
-    assert ffi.has_amx() == ("amx_tile" in cpuinfo.read_text())
+    assert backends.has_amx() == ("amx_tile" in cpuinfo.read_text())
 
 
 def bf16_takes_kernel(rows, x_type="bfloat16", depth=256, **options):
@@ -122,8 +122,8 @@ def bf16_takes_kernel(rows, x_type="bfloat16", depth=256, **options):
 
 @pytest.mark.parametrize("instruction_set", ["avx512", "avx512bf16"])
 def test_many_rows_of_bf16(instruction_set, monkeypatch):
-    monkeypatch.setattr(ffi, "instruction_set", lambda: instruction_set)
-    monkeypatch.setattr(ffi, "has_amx", lambda: False)
+    monkeypatch.setattr(backends, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(backends, "has_amx", lambda: False)
     has_pairs = instruction_set == "avx512bf16"
     assert bf16_takes_kernel(257) == has_pairs
     assert bf16_takes_kernel(257, "float32", precision="BF16_BF16_F32") == has_pairs
@@ -132,7 +132,7 @@ def test_many_rows_of_bf16(instruction_set, monkeypatch):
 
 
 def test_bf16_with_amx(monkeypatch):
-    monkeypatch.setattr(ffi, "has_amx", lambda: True)
+    monkeypatch.setattr(backends, "has_amx", lambda: True)
     assert [bf16_takes_kernel(rows) for rows in (32, 33)] == [True, False]
     assert bf16_takes_kernel(33, "float32")
 
@@ -153,7 +153,7 @@ def test_quantized_weights_take_the_kernel_at_any_size():
     ],
 )
 def test_very_large_weights(instruction_set, depth, columns, weights, native, monkeypatch):
-    monkeypatch.setattr(ffi, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(backends, "instruction_set", lambda: instruction_set)
     work = policy.ProductWork(
         groups=1, rows=257, depth=depth, columns=columns, indexed=False, weights=weights
     )
@@ -165,9 +165,7 @@ def test_a_call_on_its_own():
 
 
 def test_a_kernel_that_the_back_end_lacks(monkeypatch):
-    backend = ffi._modules["cpu"]
-    others = {name: handler for name, handler in backend.handlers().items() if name != "int8"}
-    monkeypatch.setattr(backend, "handlers", lambda: others)
+    monkeypatch.setattr(backends, "has_handler", lambda platform, target: target != "int8")
     x, w = np.ones((1, 131), np.int8), np.ones((131, 137), np.int8)
     helpers.assert_kernels([], bfc.fc_int8, x, w)
     helpers.assert_kernels(["dense"], bfc.fc, x.astype(np.float32), w)

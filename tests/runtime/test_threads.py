@@ -9,7 +9,7 @@ import oracle
 import pytest
 from helpers import compile_quickly, configured, kernels_in, normal, ops_for
 
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import backends
 
 
 def every_kernel(x, w, q, codes, image):
@@ -57,14 +57,14 @@ def test_callers_on_several_threads(run_all):
 
 @pytest.mark.cpu
 def test_the_instruction_set_is_a_cap(run_all):
-    available = ffi.instruction_sets()
+    available = backends.instruction_sets()
     with configured("portable"):
-        assert ffi.instruction_set() == "portable"
+        assert backends.instruction_set() == "portable"
         portable = run_all()
     with configured("avx512" if "neon" in available else "neon_dot"):
-        assert ffi.instruction_set() == "portable"  # all that two architectures have in common
+        assert backends.instruction_set() == "portable"  # all that two architectures have in common
     with configured(available[-1]):
-        assert ffi.instruction_set() == available[-1]
+        assert backends.instruction_set() == available[-1]
         # Wider vectors add in another order, which shows that the setting reaches the kernels.
         assert "avx2" not in available or run_all() != portable
 
@@ -80,4 +80,4 @@ def test_the_instruction_set_is_a_cap(run_all):
 )
 def test_bad_settings(setting):
     with pytest.raises(ValueError, match="{} must be .*; got '{}'".format(*setting)):
-        ffi.configure(dict([setting]))
+        backends.configure(dict([setting]))

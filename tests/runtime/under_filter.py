@@ -30,13 +30,13 @@ def allow_only(calls):
 
 def use_the_kernels():
     import jax_biasfc as bfc
-    from jax_biasfc._runtime import ffi
+    from jax_biasfc._runtime import backends
 
     x, w = jax.device_put((np.ones((1, 1024), "f4"), np.ones((1024, 2048), "f4")))
     layer = jax.jit(lambda x, w: bfc.fc(x, w, implementation="native"))
     # The second round moves the weights, and has more threads than cores, which then share some.
     for settings in ({}, {"JAX_BIASFC_HUGE_PAGES": "1", "JAX_BIASFC_NUM_THREADS": "8"}):
-        ffi.configure(settings)
+        backends.configure(settings)
         for call in range(300):
             assert np.asarray(layer(x, w))[0, -1] == 1024
             time.sleep(0.001 * (call % 10 == 0))  # so that the helpers have to be woken again

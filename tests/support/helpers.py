@@ -13,7 +13,7 @@ import numpy as np
 import oracle
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import backends
 
 
 def ops_for(name):
@@ -30,19 +30,19 @@ def ops_for(name):
 
 def instruction_sets():
     """Those that kernels on the default device can use. A GPU has one, which is `None`."""
-    return ffi.instruction_sets() if jax.default_backend() == "cpu" else [None]
+    return backends.instruction_sets() if jax.default_backend() == "cpu" else [None]
 
 
 @contextlib.contextmanager
 def configured(instruction_set=None, threads=None):
     """Caps the CPU kernels' instruction set or threads, in compiled programs too."""
     caps = {"JAX_BIASFC_ISA": instruction_set, "JAX_BIASFC_NUM_THREADS": threads}
-    ffi.configure({**os.environ, **{name: str(cap) for name, cap in caps.items() if cap}})
+    backends.configure({**os.environ, **{name: str(cap) for name, cap in caps.items() if cap}})
     try:
         yield
     finally:
         jax.block_until_ready(jax.live_arrays())  # Dispatch is asynchronous.
-        ffi.configure()
+        backends.configure()
 
 
 def kernels_in(program):

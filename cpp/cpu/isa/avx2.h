@@ -42,6 +42,19 @@ BFC_INLINE Bytes LowBytes(U32 v) {
 }
 BFC_INLINE Halves ToF16(F32 v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
+#define BFC_MASKS
+BFC_INLINE U32 LoadFirst(const void* p, int count) {
+  const I32 mask = I32{0, 1, 2, 3, 4, 5, 6, 7} < count;
+  return U32(_mm256_maskload_epi32(static_cast<const int*>(p), __m256i(mask)));
+}
+// The masked store takes tens of cycles on AMD's CPUs before Zen 5.
+BFC_INLINE void StoreFirst(void* p, U32 v, int count) {
+  char *to = static_cast<char*>(p), *from = reinterpret_cast<char*>(&v);
+  _Pragma("GCC unroll 4") for (int words = 8; words > 0; words /= 2) {
+    if (count & words) __builtin_memcpy(to, from, 4 * words), to += 4 * words, from += 4 * words;
+  }
+}
+
 BFC_INLINE U32 LookUpBytes(U32 table, U32 indices) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }

@@ -44,6 +44,16 @@ BFC_INLINE U32 SplatQuarter(const void* p) {
   return U32(_mm512_maskz_broadcast_i32x4(kAllLanes, LoadBits<__m128i>(p)));
 }
 
+#if !defined(BFC_EMULATE_avx512bw)
+#define BFC_MASKS
+BFC_INLINE U32 LoadFirst(const void* p, int count) {
+  return U32(_mm512_maskz_loadu_epi32((1u << count) - 1, p));
+}
+BFC_INLINE void StoreFirst(void* p, U32 v, int count) {
+  _mm512_mask_storeu_epi32(p, (1u << count) - 1, __m512i(v));
+}
+#endif
+
 BFC_INLINE U32 LookUpBytes(U32 table, U32 indices) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }

@@ -11,6 +11,9 @@
 //   LookUpBytes(table, i)  each byte of i, from 0 to 15, picks one of the table's nearest 16 bytes
 //   SplatQuarter(p)        with 64-byte vectors only: a U32 of four copies of 16 bytes
 //   PairMadd(a, b, sums)   with BF16 only: adds the dot product of each lane's two bfloat16 values
+//   LoadFirst(p, count)    with BFC_MASKS only: a U32 of `count` words and then zeros, which
+//   touches
+//                          no other memory. StoreFirst(p, v, count) is its inverse.
 //
 // For exact int8, a 32-bit lane holds four consecutive bytes along the depth.
 //

@@ -4,7 +4,6 @@
 // its runs, then takes the same straight vector loop.
 
 #include "cpu/kernels/activations.h"
-#include "cpu/kernels/entries.h"
 
 namespace bfc::cpu::BFC_ISA {
 namespace {

@@ -1,4 +1,5 @@
-// What each source file in this folder adds to its instruction set's `Kernels`.
+// What each source file in this folder adds to its instruction set's `Kernels`. Only table.cc
+// includes this, so that a new entry recompiles no other kernel. The linker checks the signatures.
 
 #pragma once
 

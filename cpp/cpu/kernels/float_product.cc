@@ -1,7 +1,6 @@
 // Products of floats with float or int8 weights.
 
 #include "cpu/kernels/dense_kernels.h"
-#include "cpu/kernels/entries.h"
 #if defined(BFC_HAS_avx512bf16)
 #include "cpu/kernels/pair_kind.h"
 #endif

@@ -9,7 +9,6 @@
 // are still read only once. All of this may wrap around, on the way to a total that fits int32.
 
 #include "cpu/kernels/dense_kernels.h"
-#include "cpu/kernels/entries.h"
 
 namespace bfc::cpu::BFC_ISA {
 namespace {

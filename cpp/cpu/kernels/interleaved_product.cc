@@ -4,7 +4,6 @@
 // So these kernels take a chunk of a few positions, which is one run of memory, and go through all
 // its heads while they prefetch the next chunk in order.
 
-#include "cpu/kernels/entries.h"
 #include "cpu/kernels/simd.h"
 
 namespace bfc::cpu::BFC_ISA {

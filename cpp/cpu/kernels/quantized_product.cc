@@ -3,7 +3,6 @@
 // With a few rows, unpacking is most of the work, so each packing has kernels that do it in
 // registers. With more, codes are widened to bytes, or dequantized.
 
-#include "cpu/kernels/entries.h"
 #include "cpu/kernels/outer_product.h"
 #include "cpu/kernels/panel_product.h"
 #include "cpu/kernels/rounded_activations.h"

@@ -3,7 +3,6 @@
 
 #include "row_program.h"
 
-#include "cpu/kernels/entries.h"
 #include "cpu/kernels/functions.h"
 
 namespace bfc::cpu::BFC_ISA {

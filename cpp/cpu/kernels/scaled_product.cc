@@ -1,7 +1,6 @@
 // Products with integer codes that lie as a dense matrix does, and a table of scales beside them.
 // That is how other libraries store quantized weights, so they are read with no conversion.
 
-#include "cpu/kernels/entries.h"
 #include "cpu/kernels/outer_product.h"
 
 namespace bfc::cpu::BFC_ISA {

@@ -12,7 +12,7 @@
 
 #include BFC_ISA_HEADER
 #include "cpu/arithmetic.h"
-#include "cpu/kernel_table.h"
+#include "cpu/blocks.h"
 #include "cpu/tuning.h"
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
@@ -110,12 +110,22 @@ struct Part {
   // The lanes beyond `count` are zero.
   template <class T, class Element>
   BFC_INLINE Vector<T> Get(const Element* p) const {
+#if defined(BFC_MASKS)
+    if constexpr (std::is_same_v<T, Element> && sizeof(T) == 4) {
+      return Vector<T>(LoadFirst(p, count));
+    }
+#endif
     Element padded[kLanes<T>] = {};
     __builtin_memcpy(padded, p, count * sizeof(Element));
     return Load<T>(padded);
   }
   template <class Element, class V>
   BFC_INLINE void Put(Element* p, V v) const {
+#if defined(BFC_MASKS)
+    if constexpr (sizeof(Element) == 4 && sizeof v == sizeof(U32)) {
+      return StoreFirst(p, U32(v), count);
+    }
+#endif
     Element padded[sizeof v / sizeof v[0]];
     Store(padded, v);
     __builtin_memcpy(p, padded, count * sizeof(Element));

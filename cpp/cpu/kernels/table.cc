@@ -6,8 +6,17 @@ using namespace BFC_DENSE_ISA;
 using namespace BFC_INTEGER_ISA;
 using namespace BFC_FLOAT_ISA;
 
-const Kernels kKernels = {BFC_ISA_NAME,    ChooseDense,  ChooseScaled,     ChooseInt8,
-                          ChooseQuantized, TinyProducts, InterleavedBlock, MapChannels,
-                          SumChannels,     RunRowTile};
+const Kernels kKernels = {
+    .name = BFC_ISA_NAME,
+    .dense = ChooseDense,
+    .scaled = ChooseScaled,
+    .int8 = ChooseInt8,
+    .quantized = ChooseQuantized,
+    .tiny = TinyProducts,
+    .interleaved = InterleavedBlock,
+    .channelwise = MapChannels,
+    .channel_sum = SumChannels,
+    .rows = RunRowTile,
+};
 
 }  // namespace bfc::cpu::BFC_ISA

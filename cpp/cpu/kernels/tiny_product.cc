@@ -2,7 +2,6 @@
 // over a chunk of groups at a time, with one epilogue for the chunk.
 
 #include "cpu/kernels/activations.h"
-#include "cpu/kernels/entries.h"
 
 namespace bfc::cpu::BFC_ISA {
 namespace {

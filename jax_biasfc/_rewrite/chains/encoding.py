@@ -4,6 +4,7 @@ import bisect
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -13,13 +14,8 @@ from jax_biasfc._rewrite.chains.nodes import Value
 from jax_biasfc._rewrite.chains.operations import Operation
 from jax_biasfc._rewrite.chains.schedule import Call, Rows, Schedule
 from jax_biasfc._rewrite.chains.strided import Storage, Strided
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime.kernels import KERNELS, PREFIX
 
-# Every target's check takes those of these attributes that it has, in this order.
-_ATTRIBUTES = (
-    *("packing", "table", "bits", "unsigned_codes", "heads", "group_size", "sum_over_n"),
-    *("quantize_x", "transpose_w", "activation", "rounding"),
-)
 _ALIGNMENT = 64
 
 
@@ -94,8 +90,10 @@ class _Writer:
             else:
                 self._place(array)
                 self.words += [len(array.shape), *array.shape]
-        for name in sorted(call.attributes, key=_ATTRIBUTES.index):
-            self.words += np.ravel(call.attributes[name]).astype(np.int64).tolist()
+        for value in KERNELS[call.target].typed(call.attributes).values():
+            if value.dtype.kind == "f":
+                value = value.astype(np.float64).view(np.int64)
+            self.words += [*value.shape, *np.ravel(value).astype(np.int64).tolist()]
 
     def rows(self, step: Rows) -> None:
         loads = [key[1] for key in step.instructions if key[0] is Operation.LOAD]
@@ -156,14 +154,10 @@ def call(
 
     shapes = {array.storage: array.shape for array in wanted}
     shapes |= {storage: given[storage].aval.shape for storage in written}
-    with ffi.for_cpu():
-        arrays = ffi.call(
-            "chain",
-            list(map(evaluate, given.values())),
-            [*((shapes[s], s.dtype) for s in results), ((max(size, 1),), dtypes.UINT8)],
-            aliases,
-            steps=" ".join(names),
-            program=np.array(writer.words, np.int64),
-        )
+    types = [jax.ShapeDtypeStruct(shapes[s], s.dtype) for s in results]
+    arena = jax.ShapeDtypeStruct((max(size, 1),), dtypes.UINT8)
+    chain = jax.ffi.ffi_call(PREFIX + "chain", [*types, arena], input_output_aliases=aliases)
+    words = np.array(writer.words, np.int64)
+    arrays = chain(*map(evaluate, given.values()), steps=" ".join(names), program=words)
     found = dict(zip(results, arrays, strict=False))
     return [found[array.storage].reshape(array.shape) for array in wanted]

@@ -6,18 +6,19 @@ from collections.abc import Iterator, Sequence
 
 from jax_biasfc._rewrite.chains.schedule import Call, Rows
 from jax_biasfc._rewrite.chains.strided import Start, Strided
+from jax_biasfc._runtime.kernels import KERNELS
 
 _MOST_RANGES = 4  # as in cpp/chain.h
 _MOST_BYTES = 768 << 10  # They must still be in a cache when their turn comes.
-# For each target whose second operand is the weights, how many axes one matrix has there.
-_MATRIX_RANKS = {"dense": 2, "quantized": 3, "quantized_v2": 3}
 
 
 def _weights(call: Call, now: int) -> Strided | None:
     """Those that it will read, as a vector, if they come from outside and step `now` can tell."""
-    if call.target not in _MATRIX_RANKS:
+    kernel = KERNELS[call.target]
+    if not kernel.matrix_rank:
         return None
-    w, index = call.operands[1], call.operands[-2]
+    operands = dict(zip(kernel.operands, call.operands, strict=True))
+    w, index = operands["w"], operands.get("index")
     if w is None or w.storage.given is None:
         return None
     size = whole = math.prod(w.shape)
@@ -25,7 +26,7 @@ def _weights(call: Call, now: int) -> Strided | None:
     if index is not None:
         if math.prod(index.shape) > 1 or index.starts:
             return None
-        size = math.prod(w.shape[-_MATRIX_RANKS[call.target] :])
+        size = math.prod(w.shape[-kernel.matrix_rank :])
         starts += (Start(index, whole // size - 1, size),)
     is_known = all(start.scalar.storage.last_write < now for start in starts)
     return Strided(w.storage, (size,), (1,), w.offset, starts) if is_known else None

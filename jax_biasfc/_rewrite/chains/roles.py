@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._rewrite.chains import operations
 from jax_biasfc._runtime import ffi, policy
+from jax_biasfc._runtime.kernels import KERNELS
 
 # The limits in cpp/row_program.h.
 MAX_RANK, _MAX_REDUCED_WIDTH = 6, 1 << 16
@@ -22,10 +23,6 @@ TYPES = {
         *(("int8", 4), ("int32", 5), ("uint8", 6), ("bool", 6)),
     ]
 }
-_TARGETS = (
-    *("dense", "interleaved", "scaled", "quantized", "quantized_v2"),
-    *("int8", "int8_zero_points", "set_rows"),
-)
 SAME = ("copy", "copy_p", "name", "stop_gradient")
 
 
@@ -90,8 +87,9 @@ def role_of(eqn: JaxprEqn) -> Role | None:
     if not eqn.invars or not eqn.outvars or not all(map(_is_held, avals)):
         return None
     if kind == "ffi_call":
-        is_ours = ffi.target_of(equations.custom_call(eqn).target) in _TARGETS
-        return Role.CALL if is_ours and avals[0].size and avals[-1].size else None
+        kernel = KERNELS.get(ffi.target_of(equations.custom_call(eqn).target))
+        has_work = avals[0].size and eqn.outvars[0].aval.size
+        return Role.CALL if kernel and kernel.joins_chains and has_work else None
     if not all(aval.size for aval in avals):
         return None
     if _is_view(eqn, kind):
