@@ -40,7 +40,7 @@ struct CpuBackend {
   static constexpr bool kSolves = true;
 
   template <class Binding>
-  static auto Bind(Binding binding) {
+  static auto Bind(Binding&& binding) {
     return std::move(binding).template Ctx<xla::ffi::ThreadPool>();
   }
 

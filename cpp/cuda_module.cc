@@ -20,7 +20,7 @@ struct CudaBackend {
   // The workspace is one more result. Memory from XLA's ScratchAllocator is freed when the handler
   // returns, but a CUDA graph would go on writing to it at every replay.
   template <class Binding>
-  static auto Bind(Binding binding) {
+  static auto Bind(Binding&& binding) {
     return std::move(binding)
         .template Ret<xla::ffi::BufferR1<xla::ffi::U32>>()
         .template Ctx<xla::ffi::PlatformStream<CUstream_st*>>();

@@ -16,7 +16,7 @@ constexpr int64_t kMaxReducedWidth = 1 << 16;
 
 // A register holds 32 bits for each element: a float32, an int32, or a truth value as 0 or 1.
 // The operations are grouped by how many registers they read, and exported programs hold none.
-// `_rewrite/chains/operations.py` lists them in the same order.
+// `_fusion/operations.py` lists them in the same order.
 enum class Operation : int64_t {
   kConstant,  // from[0] holds its bits
   kLoad,      // from[0] is the number of an access

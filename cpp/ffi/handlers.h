@@ -28,31 +28,27 @@ inline std::string TakeWord(std::string_view& words) {
   return std::string(word);
 }
 
-template <class Binding>
-auto BindAll(Binding binding, std::string_view) {
-  return binding;
+template <class Binding, class Finish>
+auto BindAll(Binding&& binding, std::string_view, Finish finish) {
+  return finish(std::move(binding));
 }
 
-// Appends to `binding` what each of a check's parameters stands for.
-template <class First, class... Rest, class Binding>
-auto BindAll(Binding binding, std::string_view names) {
+// Appends to `binding` what each of a check's parameters stands for. A binding cannot be copied
+// or moved, so the last one is handed to `finish`.
+template <class First, class... Rest, class Binding, class Finish>
+auto BindAll(Binding&& binding, std::string_view names, Finish finish) {
   [[maybe_unused]] const std::string name = TakeWord(names);
   if constexpr (std::is_same_v<First, Buffer>) {
-    return BindAll<Rest...>(std::move(binding).template Arg<Buffer>(), names);
+    return BindAll<Rest...>(std::move(binding).template Arg<Buffer>(), names, finish);
   } else if constexpr (std::is_same_v<First, Result>) {
-    return BindAll<Rest...>(std::move(binding).template Ret<Buffer>(), names);
+    return BindAll<Rest...>(std::move(binding).template Ret<Buffer>(), names, finish);
   } else if constexpr (std::is_same_v<First, xla::ffi::RemainingArgs>) {
-    return BindAll<Rest...>(std::move(binding).RemainingArgs(), names);
+    return BindAll<Rest...>(std::move(binding).RemainingArgs(), names, finish);
   } else if constexpr (std::is_same_v<First, xla::ffi::RemainingRets>) {
-    return BindAll<Rest...>(std::move(binding).RemainingRets(), names);
+    return BindAll<Rest...>(std::move(binding).RemainingRets(), names, finish);
   } else {
-    return BindAll<Rest...>(std::move(binding).template Attr<First>(name), names);
+    return BindAll<Rest...>(std::move(binding).template Attr<First>(name), names, finish);
   }
-}
-
-template <class Problem, class... Arguments>
-auto BindingOf(Problem (*)(Arguments...), std::string_view names) {
-  return BindAll<Arguments...>(xla::ffi::Ffi::Bind(), names);
 }
 
 // A function of XLA's arguments that checks them with `check` and runs the problem they make.
@@ -71,13 +67,20 @@ auto CheckAndRun(Problem (*check)(Arguments...)) {
   };
 }
 
+template <class Backend, class Problem, class... Arguments>
+const auto* HandlerOf(Problem (*check)(Arguments...), std::string_view names) {
+  return BindAll<Arguments...>(xla::ffi::Ffi::Bind(), names, [check](auto&& binding) {
+    return Backend::Bind(std::move(binding))
+        .To(CheckAndRun<Backend>(check), Backend::kTraits)
+        .release();
+  });
+}
+
 // Adds a target to `handlers`, if the back end solves its problem.
 template <class Backend, auto kCheck>
 void Offer(nanobind::dict& handlers, Target<kCheck> target) {
   if constexpr (Backend::template kSolves<decltype(ProblemOf(kCheck))>) {
-    static const auto* handler = Backend::Bind(BindingOf(kCheck, target.parameters))
-                                     .To(CheckAndRun<Backend>(kCheck), Backend::kTraits)
-                                     .release();
+    static const auto* handler = HandlerOf<Backend>(kCheck, target.parameters);
     XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
     handlers[std::string(target.name).c_str()] = nanobind::capsule(reinterpret_cast<void*>(entry));
   }

@@ -30,11 +30,11 @@ void ForEachTarget(Visit visit) {
                                 "transpose_w activation rounding"});
   visit(Target<CheckQuantized>{
       "quantized",
-      "x w scale zero_point index b out bits group_size sum_over_n quantize_x activation"});
+      "x w w_scale w_zero_point index b out bits group_size sum_over_n quantize_x activation"});
   visit(Target<CheckQuantizedV2>{
       "quantized_v2",
-      "x w scale zero_point offset block_scale block_offset exponent index b out packing table "
-      "unsigned_codes group_size sum_over_n quantize_x activation"});
+      "x w w_scale w_zero_point w_offset w_block_scale w_block_offset w_exponent index b out "
+      "packing table unsigned_codes group_size sum_over_n quantize_x activation"});
   visit(Target<CheckBiasAdd>{"bias_add", "x b out activation"});
   visit(Target<CheckAxpy>{"axpy", "x y scale out activation"});
   visit(Target<CheckBiasGrad>{"bias_grad", "g sums"});

@@ -55,6 +55,10 @@ _GROUPS = {
     ),
     "scatter": _known(f"{_INDEXING} update_consts", unset="update_jaxpr", mode=_MODES.__contains__),
     "dot_general": _known("dimension_numbers precision preferred_element_type out_sharding"),
+    "conv_general_dilated": _known(
+        "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count "
+        "batch_group_count precision preferred_element_type out_sharding"
+    ),
     "ragged_dot": _known(
         "ragged_dot_dimension_numbers precision preferred_element_type out_sharding",
         unset="group_offset",

@@ -7,7 +7,8 @@ import jax
 from jax import Array, lax
 
 from jax_biasfc._base import mesh_types
-from jax_biasfc._rewrite import products, report, shortcut
+from jax_biasfc._primitive import shortcut
+from jax_biasfc._rewrite import products, report
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.views import View
 

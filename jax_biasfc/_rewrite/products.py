@@ -14,8 +14,9 @@ from jax_biasfc._base import (
     equations,
     mesh_types,
 )
+from jax_biasfc._primitive import shortcut
 from jax_biasfc._primitive.product import Product
-from jax_biasfc._rewrite import packed, report, shortcut
+from jax_biasfc._rewrite import packed, report
 from jax_biasfc._rewrite.contraction import NAME, Contraction, Reading, known
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.sources import Source

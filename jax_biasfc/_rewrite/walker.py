@@ -13,15 +13,15 @@ from jax.extend import core, source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_biasfc._base import call_eqns, equations, jax_compat
+from jax_biasfc._fusion.graph import mark_p, marked
+from jax_biasfc._fusion.mark import run_marked
 from jax_biasfc._primitive.op import op_p
+from jax_biasfc._primitive.shortcut import shortcut_p
 from jax_biasfc._rewrite import control_flow, copies, graph, products, report, sources, values
-from jax_biasfc._rewrite.chains.nodes import mark_p, marked
-from jax_biasfc._rewrite.chains.primitive import run_marked
 from jax_biasfc._rewrite.graph import Graph
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.patterns import PATTERNS, calls, dense
 from jax_biasfc._rewrite.report import Outcome
-from jax_biasfc._rewrite.shortcut import shortcut_p
 from jax_biasfc._rewrite.values import Value
 
 # Equations that one pattern spans, with the patterns to offer them to, that one first.

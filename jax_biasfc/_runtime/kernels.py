@@ -64,7 +64,7 @@ KERNELS = {
         attributes={"transpose_w": "bool", "activation": "int32", "rounding": "int32"},
     ),
     "quantized": Kernel(
-        operands=("x", "w", "scale", "zero_point", "index", "b"),
+        operands=("x", "w", "w_scale", "w_zero_point", "index", "b"),
         attributes={
             "bits": "int32",
             "group_size": "int64",
@@ -76,16 +76,8 @@ KERNELS = {
     ),
     "quantized_v2": Kernel(
         operands=(
-            "x",
-            "w",
-            "scale",
-            "zero_point",
-            "offset",
-            "block_scale",
-            "block_offset",
-            "exponent",
-            "index",
-            "b",
+            *("x", "w", "w_scale", "w_zero_point", "w_offset"),
+            *("w_block_scale", "w_block_offset", "w_exponent", "index", "b"),
         ),
         attributes={
             "packing": "int32",

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from rewriting import assert_close, normal
 
 import jax_biasfc as bfc
-from jax_biasfc._rewrite.chains import read_ahead
+from jax_biasfc._fusion import read_ahead
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 

@@ -15,10 +15,11 @@ from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import axes, dtypes, mesh_types
 from jax_biasfc._base.axes import STACK
+from jax_biasfc._primitive import shortcut
 from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.product import Product
 from jax_biasfc._primitive.quantized_product import QuantizedProduct
-from jax_biasfc._rewrite import products, report, shortcut
+from jax_biasfc._rewrite import products, report
 from jax_biasfc._rewrite.contraction import Contraction, known
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.report import Outcome

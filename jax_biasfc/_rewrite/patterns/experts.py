@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_biasfc._base import axes, dot_eqns, dtypes, equations, index_eqns
-from jax_biasfc._rewrite import history, products, report, shortcut, values
+from jax_biasfc._primitive import shortcut
+from jax_biasfc._rewrite import history, products, report, values
 from jax_biasfc._rewrite.contraction import Contraction
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.patterns import dense

@@ -14,7 +14,8 @@ from jax import Array, lax
 from jax_biasfc._base import equations, index_eqns, jax_compat, mesh_types
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._base.index_eqns import Gather
-from jax_biasfc._rewrite import products, shortcut, values
+from jax_biasfc._primitive import shortcut
+from jax_biasfc._rewrite import products, values
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.values import Value
 from jax_biasfc._rewrite.views import View

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_biasfc._base import axes, dtypes
+from jax_biasfc._primitive import shortcut
 from jax_biasfc._primitive.scaled_product import ScaledProduct
-from jax_biasfc._rewrite import codes, history, report, shortcut
+from jax_biasfc._rewrite import codes, history, report
 from jax_biasfc._rewrite.contraction import NAME, Contraction
 from jax_biasfc._rewrite.pattern import Emitted, Site
 from jax_biasfc._rewrite.patterns import dense

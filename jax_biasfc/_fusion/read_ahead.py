@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from jax_biasfc._rewrite.chains.schedule import Call, Rows
-from jax_biasfc._rewrite.chains.strided import Start, Strided
+from jax_biasfc._fusion.schedule import Call, Rows
+from jax_biasfc._fusion.strided import Start, Strided
 from jax_biasfc._runtime.kernels import KERNELS
 
 _MOST_RANGES = 4  # as in cpp/chain.h

@@ -26,7 +26,6 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_biasfc._base import mesh_types
 from jax_biasfc._primitive.differentiation import jvp_of
-from jax_biasfc._rewrite.report import Outcome
 
 shortcut_p = Primitive("jax_biasfc_shortcut")
 Route = Callable[..., Array]  # a function of the primitive's operands
@@ -57,7 +56,7 @@ class Routes:
     fun: Callable[[Any, Any, Any], Array]
     tree: Any  # of `(x, others, stored, direct)`
     is_affine: bool
-    outcome: Outcome | None  # for `explain`, if the rewritten function is traced again
+    outcome: Any  # for `explain`, if the rewritten function is traced again
     transforms: tuple[tuple[Callable[[Route, Any], Route], Any], ...] = ()
 
     def __str__(self) -> str:
@@ -99,7 +98,7 @@ def bind(
     direct: Any = None,
     *,
     is_affine: bool = False,
-    outcome: Outcome | None = None,
+    outcome: Any = None,
 ) -> Array:
     """`fun(x, others, stored)`, with the derivatives of `fun(x, others, direct)`.
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns, jax_compat
-from jax_biasfc._rewrite.chains import operations
+from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns
+from jax_biasfc._fusion import cost, operations
 from jax_biasfc._runtime import ffi, policy
 from jax_biasfc._runtime.kernels import KERNELS
 
@@ -23,6 +23,7 @@ TYPES = {
         *(("int8", 4), ("int32", 5), ("uint8", 6), ("bool", 6)),
     ]
 }
+PRODUCTS = ("dot_general", "conv_general_dilated")
 SAME = ("copy", "copy_p", "name", "stop_gradient")
 
 
@@ -82,9 +83,9 @@ def _is_view(eqn: JaxprEqn, kind: str) -> bool:
     return kind in (*SAME, *index_eqns.SLICES, "squeeze", "transpose")
 
 
-def role_of(eqn: JaxprEqn) -> Role | None:
-    kind, avals = jax_compat.kind(eqn), equations.avals_of(eqn)
-    if not eqn.invars or not eqn.outvars or not all(map(_is_held, avals)):
+def role_of(eqn: JaxprEqn, kind: str | None) -> Role | None:
+    avals = equations.avals_of(eqn)
+    if kind is None or not eqn.invars or not eqn.outvars or not all(map(_is_held, avals)):
         return None
     if kind == "ffi_call":
         kernel = KERNELS.get(ffi.target_of(equations.custom_call(eqn).target))
@@ -97,7 +98,7 @@ def role_of(eqn: JaxprEqn) -> Role | None:
     if kind == "dot_general":
         is_plain = not dot_eqns.dot(eqn).names_algorithm
         is_plain &= all(dtypes.is_float(aval.dtype) for aval in avals)
-        return Role.DOT if is_plain and policy.joins_chain(dot_work(eqn)) else None
+        return Role.DOT if is_plain and cost.joins_chain(dot_work(eqn)) else None
     if kind == "dynamic_update_slice":
         return Role.UPDATE if all(start.dtype == dtypes.INT32 for start in avals[2:-1]) else None
 
@@ -106,11 +107,11 @@ def role_of(eqn: JaxprEqn) -> Role | None:
         width = first.size // result.size
         fits = 1 < width <= _MAX_REDUCED_WIDTH and first.dtype == result.dtype
         is_last = _is_last(sorted(equations.reduced_axes(eqn)), first.shape)
-        is_fast = policy.suits_rows(first.size, width if is_last else 1)
+        is_fast = cost.suits_rows(first.size, width if is_last else 1)
         return Role.REDUCE if fits and is_fast else None
-    if not policy.suits_rows(result.size, _width(result)):
+    if not cost.suits_rows(result.size, _width(result)):
         return None
     if kind in ("concatenate", "stack"):
-        is_fast = all(policy.suits_rows(result.size, _width(piece)) for piece in avals[:-1])
+        is_fast = all(cost.suits_rows(result.size, _width(piece)) for piece in avals[:-1])
         return Role.JOIN if is_fast and len(eqn.invars) <= 64 else None
     return Role.MAP if operations.translation(eqn) else None

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from jax_biasfc._base import dot_eqns, equations, index_eqns, jax_compat
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._rewrite.chains import operations, roles
-from jax_biasfc._rewrite.chains.nodes import Node, Value, views_to
-from jax_biasfc._rewrite.chains.roles import Role
-from jax_biasfc._rewrite.chains.schedule import Call, Schedule
-from jax_biasfc._rewrite.chains.strided import Storage, Strided
+from jax_biasfc._fusion import operations, roles
+from jax_biasfc._fusion.graph import Node, Value, views_to
+from jax_biasfc._fusion.roles import Role
+from jax_biasfc._fusion.schedule import Call, Schedule
+from jax_biasfc._fusion.strided import Storage, Strided
 from jax_biasfc._runtime import ffi
 
 
@@ -80,7 +80,7 @@ class _Builder:
     def _starts(self, values: Sequence[Value]) -> list[int | Strided]:
         def start(scalar: Strided) -> int | Strided:
             if (given := scalar.storage.given) is not None and given.is_literal:
-                return int(given.array)
+                return int(given.constant)
             return self._copy(scalar) if scalar.starts else scalar
 
         return [start(self.array(value)) for value in values]
@@ -113,6 +113,8 @@ class _Builder:
         return array if is_dead and array.is_whole and not array.starts else self._copy(array)
 
     def add(self, node: Node) -> None:
+        if node.role is Role.CALL:
+            return self._call(node)
         (value,), eqn = node.results, node.eqn
         result = _fresh(value.aval.dtype, value.aval.shape)
         if node.role is Role.MAP:
@@ -128,10 +130,8 @@ class _Builder:
             new, starts = self.array(node.operands[1]), self._starts(node.operands[2:])
             result = self._overwritable(node)
             self.schedule.compute(_same, [new], result.window(starts, new.shape), overwrites=True)
-        elif node.role is Role.DOT:
-            result = self._dot(node)
         else:
-            result = self._call(node, result)
+            result = self._dot(node)
         self._arrays[value] = result
 
     def _reduce(self, node: Node, result: Strided) -> None:
@@ -176,16 +176,17 @@ class _Builder:
         (value,) = node.results
         flat = _fresh(value.aval.dtype, (x.groups, x.side, w.side))
         attributes = {"transpose_w": is_nk, "activation": 0}
-        self.schedule.call(Call("dense", [*operands, None, None], flat, attributes))
+        self.schedule.call(Call("dense", [*operands, None, None], [flat], attributes))
         return self._reshaped(flat if x is left else flat.picked((0, 2, 1)), value.aval.shape)
 
-    def _call(self, node: Node, result: Strided) -> Strided:
+    def _call(self, node: Node) -> None:
         call = equations.custom_call(node.eqn)
         operands = [self.contiguous(value) if value.aval.size else None for value in node.operands]
+        results = [_fresh(value.aval.dtype, value.aval.shape) for value in node.results]
         if node.overwrites:
-            result = operands[0] = self._overwritable(node)
-        self.schedule.call(Call(ffi.target_of(call.target), operands, result, call.attributes))
-        return result
+            results[0] = operands[0] = self._overwritable(node)
+        self.schedule.call(Call(ffi.target_of(call.target), operands, results, call.attributes))
+        self._arrays.update(zip(node.results, results, strict=True))
 
 
 def build(nodes: Sequence[Node], wanted: Sequence[Value]) -> tuple[Schedule, list[Strided]]:

@@ -17,7 +17,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_biasfc._base import equations, jax_compat
-from jax_biasfc._rewrite.chains import nodes, partition
+from jax_biasfc._fusion import emit, partition, passes, roles
+from jax_biasfc._fusion.graph import Graph, mark_p
+from jax_biasfc._primitive.op import op_p
+from jax_biasfc._primitive.shortcut import shortcut_p
 from jax_biasfc._runtime import policy
 
 
@@ -39,7 +42,8 @@ def _is_ordinary(jaxpr: Jaxpr) -> bool:
     """Whether computing it twice is harmless, and its arrays have fixed shapes and no mesh."""
     for eqn in jaxpr.eqns:
         for inner in (eqn, *equations.equations_inside(eqn)):
-            if inner.effects or jax_compat.is_high(inner) or inner.primitive.name == "shard_map":
+            is_shared = inner.primitive.name == "shard_map" or equations.is_collective(inner)
+            if inner.effects or jax_compat.is_high(inner) or is_shared:
                 return False
             if equations.is_collective(inner):  # Only the program around it binds its axis.
                 return False
@@ -52,18 +56,33 @@ def _is_ordinary(jaxpr: Jaxpr) -> bool:
     )
 
 
+def _holds_product(jaxpr: Jaxpr) -> bool:
+    return any(
+        inner.primitive in (op_p, shortcut_p) or jax_compat.kind(inner) in roles.PRODUCTS
+        for eqn in jaxpr.eqns
+        for inner in (eqn, *equations.equations_inside(eqn))
+    )
+
+
+def planned(jaxpr: Jaxpr) -> Graph:
+    graph = Graph.of(jaxpr)
+    passes.run(graph)
+    partition.run(graph)
+    return graph
+
+
 def run_marked(function: ClosedJaxpr) -> list[Array]:
     """Evaluates a function of no arguments, and marks its results if chains might pay."""
     results = core.jaxpr_as_fun(function)()
     jaxpr, consts = jax_compat.constants_first(function)
-    if not (policy.may_chain() and _is_ordinary(jaxpr) and nodes.may_pay(jaxpr)):
+    if not (policy.may_chain() and _is_ordinary(jaxpr) and _holds_product(jaxpr)):
         return results
     given = set(jaxpr.invars)
     is_made = [isinstance(atom, Var) and atom not in given for atom in jaxpr.outvars]
     places = list(itertools.compress(range(len(results)), is_made))
     jaxpr, is_read = partial_eval.dce_jaxpr(jaxpr, is_made)
     operands = [*itertools.compress(consts, is_read), *(results[i] for i in places)]
-    marked = nodes.mark_p.bind(*operands, region=_Region(jaxpr))
+    marked = mark_p.bind(*operands, region=_Region(jaxpr))
     for i, result in zip(places, marked, strict=True):
         results[i] = result
     return results
@@ -89,7 +108,7 @@ def _batch(values: Sequence[Array], dims: Sequence[Any], *, region: _Region) -> 
     jaxpr, consts = jax_compat.constants_first(mapped)
     if not _is_ordinary(jaxpr):
         return _plain(*values, region=region), placed
-    return nodes.mark_p.bind(*consts, *values, region=_Region(jaxpr)), placed
+    return mark_p.bind(*consts, *values, region=_Region(jaxpr)), placed
 
 
 def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
@@ -110,18 +129,20 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: _Region)
     # An exported program must run without this library.
     if not is_alone or module.lowering_parameters.for_export:
         return values[count:]
+    if not (graph := planned(region.jaxpr)).is_improved:
+        return values[count:]
 
     def chained(*arrays: Array) -> list[Array]:
-        return partition.run(region.jaxpr, arrays)
+        return emit.run(graph, arrays)
 
     return mlir.lower_fun(chained)(ctx.replace(avals_in=ctx.avals_in[:count]), *values[:count])
 
 
-nodes.mark_p.def_impl(_plain)
-nodes.mark_p.def_abstract_eval(_plain)
-ad.primitive_jvps[nodes.mark_p] = _jvp
-ad.primitive_transposes[nodes.mark_p] = _transpose
-batching.primitive_batchers[nodes.mark_p] = _batch
-jax_compat.define_pruning(nodes.mark_p, _drop_unused)
-mlir.register_lowering(nodes.mark_p, lambda _, *values, region: _plain(*values, region=region))
-mlir.register_lowering(nodes.mark_p, _lower_for_cpu, platform="cpu")
+mark_p.def_impl(_plain)
+mark_p.def_abstract_eval(_plain)
+ad.primitive_jvps[mark_p] = _jvp
+ad.primitive_transposes[mark_p] = _transpose
+batching.primitive_batchers[mark_p] = _batch
+jax_compat.define_pruning(mark_p, _drop_unused)
+mlir.register_lowering(mark_p, lambda _, *values, region: _plain(*values, region=region))
+mlir.register_lowering(mark_p, _lower_for_cpu, platform="cpu")

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jax_biasfc._rewrite.chains import operations
-from jax_biasfc._rewrite.chains.operations import Operation, Translation
-from jax_biasfc._rewrite.chains.strided import Strided
+from jax_biasfc._fusion import operations
+from jax_biasfc._fusion.operations import Operation, Translation
+from jax_biasfc._fusion.strided import Strided
 
 _REGISTERS = 64  # as in cpp/row_program.h
 
@@ -38,7 +38,7 @@ class Rows:
 class Call:
     target: str
     operands: Sequence[Strided | None]  # `None` is absent
-    result: Strided
+    results: Sequence[Strided]
     attributes: dict[str, Any]
 
 
@@ -109,7 +109,7 @@ class Schedule:
         if array in step.stores:
             return step.stores[array]
         if given is not None and given.is_literal:
-            return operations.constant(step.emit, given.array, given.aval.dtype)
+            return operations.constant(step.emit, given.constant, given.aval.dtype)
         self._note_read(array, number)
         return step.emit(Operation.LOAD, array)
 
@@ -119,7 +119,7 @@ class Schedule:
         needed = [*operands, *(start.scalar for array in operands for start in array.starts)]
         ready, x = max(array.storage.last_write for array in needed), operands[0].storage
         number = self._readers.get(x, -1)
-        if number <= ready or call.result.storage is x:
+        if number <= ready or call.results[0].storage is x:
             number = self._readers[x] = len(self.steps)
             self.steps.append([])
         calls = self.steps[number]
@@ -127,4 +127,6 @@ class Schedule:
         calls.append(call)
         for array in operands:
             self._note_read(array, number)
-        self._note_write(call.result, number)
+        for array in call.results:
+            self._note_write(array, number)
+            self._note_read(array, number)  # A call cannot skip a result that goes unused.

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jax_biasfc._base import dtypes
-from jax_biasfc._rewrite.chains import read_ahead, roles
-from jax_biasfc._rewrite.chains.nodes import Value
-from jax_biasfc._rewrite.chains.operations import Operation
-from jax_biasfc._rewrite.chains.schedule import Call, Rows, Schedule
-from jax_biasfc._rewrite.chains.strided import Storage, Strided
+from jax_biasfc._fusion import read_ahead, roles
+from jax_biasfc._fusion.graph import Value
+from jax_biasfc._fusion.operations import Operation
+from jax_biasfc._fusion.schedule import Call, Rows, Schedule
+from jax_biasfc._fusion.strided import Storage, Strided
 from jax_biasfc._runtime.kernels import KERNELS, PREFIX
 
 _ALIGNMENT = 64
@@ -23,7 +23,7 @@ def _arrays(step: Rows | list[Call]) -> Iterator[Strided]:
     if isinstance(step, Rows):
         arrays = [key[1] for key in step.instructions if key[0] is Operation.LOAD] + [*step.stores]
     else:
-        arrays = [a for call in step for a in (*call.operands, call.result) if a is not None]
+        arrays = [a for call in step for a in (*call.operands, *call.results) if a is not None]
     for array in arrays:
         yield array
         yield from (start.scalar for start in array.starts)
@@ -84,7 +84,7 @@ class _Writer:
             self.words.append(vector.shape[0] * vector.storage.dtype.itemsize)
 
     def call(self, call: Call) -> None:
-        for array in (*call.operands, call.result):
+        for array in (*call.operands, *call.results):
             if array is None:  # an empty vector
                 self.words += [0, roles.TYPES[dtypes.INT8], 0, 0, 1, 0]
             else:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._rewrite.chains.nodes import Value
+from jax_biasfc._fusion.graph import Value
 
 
 @dataclasses.dataclass(eq=False)

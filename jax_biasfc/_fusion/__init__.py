@@ -1,0 +1,6 @@
+"""Joins a program's products, and the work between them, into few custom calls.
+
+It runs at lowering, after every transformation. `mark` gets it the function, `graph` flattens
+that, `passes` improve the graph, and `partition` picks the chains by `cost`. Then `emit` runs the
+graph: for each chain, `steps` orders the work and `encoding` makes the call.
+"""

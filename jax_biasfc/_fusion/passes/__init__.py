@@ -1,0 +1,20 @@
+"""The passes over a graph, in order. Each runs on the innermost functions first.
+
+A pass is a function of one `Graph`. It reads `nodes` and `users()`, and calls `replace`.
+"""
+
+from jax_biasfc._fusion.graph import Graph
+from jax_biasfc._fusion.passes import hoist, lower_ops, spare_views
+
+PASSES = (
+    lower_ops.run,
+    hoist.run,
+    spare_views.run,
+)
+
+
+def run(whole: Graph) -> None:
+    for one in PASSES:
+        for graph in whole.innermost_first():
+            one(graph)
+            graph.settle()
