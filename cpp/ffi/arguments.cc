@@ -144,14 +144,14 @@ void CheckRescaling(Int8Product& p, Buffer bias, Buffer scale, int32_t activatio
 }
 
 // The shape of an array of quantized weights that has `rows` entries along K.
-std::vector<int64_t> PartShape(Buffer codes, int64_t rows) {
+std::vector<int64_t> PartShape(Buffer codes, int64_t rows, int64_t lanes = kPanel) {
   std::vector<int64_t> shape(codes.dimensions().begin(), codes.dimensions().end());
-  shape.end()[-2] = rows, shape.back() = kPanel;
+  shape.end()[-2] = rows, shape.back() = lanes;
   return shape;
 }
 
-// What both versions of quantized weights have. The codes are words of `word_type`, or their bytes.
-void CheckCodes(QuantizedProduct& p, Buffer x, Buffer codes, Type word_type, Buffer zero_point,
+// What all versions of quantized weights have. The codes are 32-bit words, or their bytes.
+void CheckCodes(QuantizedProduct& p, Buffer x, Buffer codes, Types code_types, Buffer zero_point,
                 Buffer index, Buffer bias, Result out, int64_t group_size, bool sum_over_n,
                 int32_t activation) {
   Require(!(sum_over_n && p.quantize_x), "quantize_x applies only to the sum over K");
@@ -164,8 +164,8 @@ void CheckCodes(QuantizedProduct& p, Buffer x, Buffer codes, Type word_type, Buf
   p.scale_groups = group_size ? CeilDiv(k, group_size) : 1;
   p.supergroups = CeilDiv(k, kSupergroup);
   p.group_size = group_size && group_size <= k + kSupergroup ? group_size : (blocks + 1) * kBlock;
-  p.w = CheckType("the codes", codes, {word_type});
-  const int64_t lanes = word_type == Type::kU8 ? 4 * kPanel : kPanel;
+  p.w = CheckType("the codes", codes, code_types);
+  const int64_t lanes = p.w.type == Type::kU8 ? 4 * kPanel : kPanel;
   CheckStack(p, CountOf("the codes", codes, {p.panels, p.words, lanes}), index);
   if (!IsAbsent(zero_point)) {
     p.zero_point = static_cast<const int8_t*>(
@@ -176,6 +176,21 @@ void CheckCodes(QuantizedProduct& p, Buffer x, Buffer codes, Type word_type, Buf
 }
 
 Scales CheckScales(const char* name, Buffer scales, Types types, Buffer codes, int64_t rows) {
+  // Version 3 holds floats as their bytes, whose count and signedness tell the floats' type.
+  constexpr struct {
+    Type bytes, floats;
+    int64_t size;
+    ScaleType type;
+  } kAsBytes[] = {{Type::kU8, Type::kF32, 4, ScaleType::kF32},
+                  {Type::kU8, Type::kF16, 2, ScaleType::kF16},
+                  {Type::kI8, Type::kBF16, 2, ScaleType::kBF16}};
+  for (const auto& [bytes, floats, size, type] : kAsBytes) {
+    if (scales.element_type() == XlaType(bytes) && scales.dimensions().size() > 0 &&
+        scales.dimensions().back() == size * kPanel &&
+        std::find(types.begin(), types.end(), floats) != types.end()) {
+      return {Check(name, scales, {bytes}, PartShape(codes, rows, size * kPanel)).data, type};
+    }
+  }
   const Input input = Check(name, scales, types, PartShape(codes, rows));
   constexpr Type kStoredAs[] = {Type::kF32, Type::kF16, Type::kBF16, Type::kU8, Type::kI8};
   const auto* found = std::find(std::begin(kStoredAs), std::end(kStoredAs), input.type);
@@ -192,6 +207,20 @@ PerGroup CheckPerGroup(const QuantizedProduct& p, const char* name, Buffer value
   Require(kSupergroup % p.group_size == 0, "with s8 scales, group_size must divide 256");
   checked.block = CheckScales("a block's number", block, kFloatsUpTo32, codes, p.supergroups);
   return checked;
+}
+
+void CheckExponent(QuantizedProduct& p, Buffer exponent, Buffer codes) {
+  const auto got = exponent.dimensions();
+  auto shape = PartShape(codes, kAnySize);
+  // Version 3 has two rows for each panel. Its exponents are the bytes around where those meet.
+  const bool has_halves = got.size() == shape.size() && got.end()[-3] != p.panels;
+  if (has_halves) shape.end()[-3] = 2 * p.panels, shape.back() = kAnySize;
+  p.exponent = static_cast<const uint8_t*>(Check("exponent", exponent, {Type::kU8}, shape).data);
+  if (p.panels == 0 || p.stack == 0) return;  // Nothing will be read.
+  const int64_t row = exponent.element_count() ? got.end()[-2] * got.back() : 0;
+  p.exponent_stride = has_halves ? 2 * row : row;
+  Require(p.exponent_stride >= kPanel, "exponent must have an entry for each output");
+  if (has_halves) p.exponent += row - kPanel / 2;
 }
 
 // Channelwise operands keep their own shapes too. The view follows from where the per-channel one
@@ -335,8 +364,8 @@ QuantizedProduct CheckQuantized(Buffer x, Buffer codes, Buffer scale, Buffer zer
   Require(group_size >= 0 && group_size % kBlock == 0, "group_size must be a multiple of 32");
   QuantizedProduct p;
   p.packing = bits == 8 ? kBytePacking : kNibblePacking, p.quantize_x = quantize_x;
-  CheckCodes(p, x, codes, Type::kI32, zero_point, index, bias, out, group_size, sum_over_n,
-             activation);
+  CheckCodes(p, x, codes, {Type::kI32, Type::kU8}, zero_point, index, bias, out, group_size,
+             sum_over_n, activation);
   p.scale.values = CheckScales("scale", scale, {Type::kF32}, codes, p.scale_groups);
   return p;
 }
@@ -354,7 +383,7 @@ QuantizedProductV2 CheckQuantizedV2(Buffer x, Buffer codes, Buffer scale, Buffer
   Require(table.size() == sizeof p.table, "the table must have 16 values");
   std::copy(table.begin(), table.end(), p.table);
   p.packing = packing, p.quantize_x = quantize_x;
-  CheckCodes(p, x, codes, Type::kU8, zero_point, index, bias, out, group_size, sum_over_n,
+  CheckCodes(p, x, codes, {Type::kU8}, zero_point, index, bias, out, group_size, sum_over_n,
              activation);
   const bool has_table = kPackings[packing].meaning == Meaning::kIndex;
   Require(IsAbsent(zero_point) || (IsAbsent(offset) && !has_table),
@@ -365,12 +394,7 @@ QuantizedProductV2 CheckQuantizedV2(Buffer x, Buffer codes, Buffer scale, Buffer
   p.scale = CheckPerGroup(p, "scale", scale, block_scale, codes);
   if (!IsAbsent(offset)) p.offset = CheckPerGroup(p, "offset", offset, block_offset, codes);
   Require(!IsAbsent(offset) || IsAbsent(block_offset), "block_offset needs an offset");
-  if (!IsAbsent(exponent)) {
-    p.exponent = static_cast<const uint8_t*>(
-        CheckScales("exponent", exponent, {Type::kU8}, codes, kAnySize).data);
-    p.exponent_stride = exponent.dimensions()[exponent.dimensions().size() - 2] * kPanel;
-    Require(p.exponent_stride > 0, "exponent must have an entry for each output");
-  }
+  if (!IsAbsent(exponent)) CheckExponent(p, exponent, codes);
   return p;
 }
 
