@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from jax_biasfc import _moved, reference  # noqa: F401  (_moved serves old pickles)
 from jax_biasfc._calling.explaining import explain
 from jax_biasfc._calling.function import accelerate
-from jax_biasfc._formats import flax_state as _flax_state  # noqa: F401
 from jax_biasfc._formats.quantize import quantize
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._frameworks.files import load, metadata, save
+from jax_biasfc._frameworks.versions import convert
 from jax_biasfc._ops.axpy import axpy
 from jax_biasfc._ops.bias_add import bias_add
 from jax_biasfc._ops.fc import fc, xw_plus_b
@@ -26,6 +26,7 @@ __all__ = [
     "accelerate",
     "axpy",
     "bias_add",
+    "convert",
     "dots_saveable",
     "explain",
     "export_checks",

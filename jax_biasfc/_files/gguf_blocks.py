@@ -146,7 +146,7 @@ class BlockType(NamedTuple):
 def _type(decode: Any, bits: int, group_size: int, scale_dtype: Any, **options: Any) -> BlockType:
     options |= {"bits": bits, "group_size": group_size, "scale_dtype": scale_dtype}
     unsigned = options.get("offset", False)  # Codes with an offset count from zero in every type.
-    return BlockType(Format.checked("load", version=2, unsigned=unsigned, **options), decode)
+    return BlockType(Format.checked("load", unsigned=unsigned, **options), decode)
 
 
 TYPES = {

@@ -125,7 +125,6 @@ class Matrix:
             zero_points = None
         form = Format.checked(
             "load",
-            version=2,
             bits=min(packing.bits for packing in PACKINGS if packing.bits >= self.bits),
             group_size=stored_size,
             scale_dtype=self.scale.dtype,

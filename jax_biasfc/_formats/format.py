@@ -17,6 +17,7 @@ HALF_BLOCK = BLOCK // 2  # the one group size that is no multiple of a block
 SUPERGROUP = 256  # weights along K whose int8 scales share a float16
 POWER_OF_TWO: DType = np.dtype(np.uint8)  # the scale 2 ** (e - 127), stored as e
 SCALE_TYPES = (FLOAT32, *NARROW_FLOATS, POWER_OF_TWO, INT8)
+VERSIONS = (1, 2, 3)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,18 +43,18 @@ class Format:
         *,
         bits: Any,
         group_size: Any,
-        version: int | None = None,
+        format_version: Any = None,
         scale_dtype: Any = FLOAT32,
         table: Any = None,
         **flags: Any,
     ) -> Self:
-        """The format that these options name. By default, in the oldest version that has it."""
+        """The format that these options name. By default, in the newest version."""
         table, bits = checked_table(op, table), checks.integer(op, "bits", bits)
         fitting = {p.bits: p for p in PACKINGS if p.has_table == (table is not None)}
         checks.one_of(op, "bits" if table is None else "bits, with a table,", bits, sorted(fitting))
         flags = {name: checks.flag(op, name, value) for name, value in flags.items()}
         form = cls(
-            version=2,
+            version=VERSIONS[-1],
             packing=fitting[bits],
             group_size=_checked_group_size(op, group_size),
             scale_dtype=_checked_scale_type(op, scale_dtype),
@@ -74,12 +75,23 @@ class Format:
             raise ValueError(
                 f"{op}: int8 scales need a group_size that divides {SUPERGROUP}; got {group_size}"
             )
-        first = cls(version=1, packing=form.packing, group_size=form.group_size)
-        is_old = dataclasses.replace(form, version=1, zero_point=False) == first
-        is_old = is_old and bits in (8, 4) and form.group_size != HALF_BLOCK
-        if version == 1 and not is_old:
-            raise ValueError(f"{op}: format version 1 cannot hold {form}")
-        return first if is_old and version != 2 else form
+        return form.in_version(op, format_version)
+
+    @property
+    def fits_version_1(self) -> bool:
+        plain = Format(version=self.version, packing=self.packing, group_size=self.group_size)
+        is_plain = dataclasses.replace(self, zero_point=False) == plain
+        return is_plain and self.bits in (8, 4) and self.group_size != HALF_BLOCK
+
+    def in_version(self, op: str, format_version: Any) -> Self:
+        version = checked_version(op, format_version)
+        if version == 1 and not self.fits_version_1:
+            raise ValueError(
+                f"{op}: format version 1 cannot hold {self}. It has 4 or 8 bits, groups that are "
+                f"multiples of {BLOCK}, float32 scales and zero points. Use another format_version."
+            )
+        zero_point = self.zero_point and version > 1
+        return dataclasses.replace(self, version=version, zero_point=zero_point)
 
     @property
     def bits(self) -> int:
@@ -95,7 +107,7 @@ class Format:
         return SUPERGROUP if self.has_supergroups else max(self.group_size or BLOCK, BLOCK)
 
     def __str__(self) -> str:
-        """Its options as one word, such as `int4_g32_float16`. Version 2's leaves carry it."""
+        """Its options as one word, such as `int4_g32_float16`. The leaves' keys carry it."""
         words = [self.packing.name, f"g{self.group_size or 'all'}", self.scale_dtype.name]
         if self.table is not None:
             words.append(f"{zlib.crc32(np.array(self.table, np.int8).tobytes()):08x}")
@@ -103,6 +115,14 @@ class Format:
 
 
 FLAGS = ("zero_point", "offset", "unsigned", "exponent", "permuted")
+
+
+def checked_version(op: str, format_version: Any) -> int:
+    if format_version is None:
+        return VERSIONS[-1]
+    version = checks.integer(op, "format_version", format_version)
+    checks.one_of(op, "format_version", version, VERSIONS)
+    return version
 
 
 def _checked_group_size(op: str, group_size: Any) -> int | None:

@@ -10,7 +10,16 @@ import numpy as np
 
 from jax_biasfc._formats.format import Format
 from jax_biasfc._formats.packings.packing import BLOCK, STEP, STEPS, Packing
-from jax_biasfc._formats.parts import PANEL, SCALING, Parts, pad_to, round_up
+from jax_biasfc._formats.parts import (
+    PANEL,
+    SCALING,
+    Parts,
+    number_type,
+    pad_to,
+    round_up,
+    stored_exponent,
+    to_panels,
+)
 
 
 def as_steps(codes: Any) -> Any:
@@ -67,5 +76,11 @@ def pack_into(matrix: Parts, form: Format, first: int, given: Parts) -> None:
     words = _words(form.packing, codes.reshape(steps // STEPS, STEPS, -1))
     _store(matrix.codes[panels], words.reshape(-1, *codes.shape[1:]))
     for name in SCALING:
-        if (values := getattr(given, name)) is not None:
-            _store(getattr(matrix, name)[panels], values)
+        if (values := getattr(given, name)) is None:
+            continue
+        if name != "exponent" or form.version < 3:
+            _store(getattr(matrix, name)[panels].view(number_type(name, form)), values)
+            continue
+        whole = to_panels(values.reshape(-1, outputs).T)
+        rows = matrix.exponent[2 * panels.start : 2 * panels.stop]
+        rows[...] = stored_exponent(whole, form, matrix.codes.shape[-2] // form.bits * BLOCK)

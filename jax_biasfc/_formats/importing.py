@@ -14,7 +14,7 @@ from jax_biasfc._base import checks, dtypes, mesh_types
 from jax_biasfc._base.dtypes import FLOAT32, INT8, INT32, DType
 from jax_biasfc._formats import parts
 from jax_biasfc._formats.format import HALF_BLOCK, POWER_OF_TWO, Format
-from jax_biasfc._formats.layout import Layout, checked_k_axes
+from jax_biasfc._formats.layout import Layout, check_axes_fit_version, checked_k_axes
 from jax_biasfc._formats.packings.packing import BLOCK
 from jax_biasfc._formats.parts import Parts
 
@@ -191,11 +191,12 @@ def from_arrays(
 ) -> tuple[Parts, Layout]:
     codes = _integers("qvalue", qvalue)
     summed = checked_k_axes(_OP, codes.shape, transpose_w, w_num_col_dims, k_axes)
-    options |= {"version": None if k_axes is None else 2, "offset": offset is not None}
+    options["offset"] = offset is not None
     form = Format.checked(_OP, **options, zero_point=zero_point is not None)
     if form.has_supergroups:
         raise ValueError(f"{_OP}: scale_dtype must be a float type; got {form.scale_dtype}")
     layout = Layout.of(_OP, form, codes.shape, dtype, summed, quantize_activations)
+    check_axes_fit_version(_OP, layout)
 
     zeros = None if zero_point is None else _integers("zero_point", zero_point)
     extremes = {"qvalue": _extremes(qvalue), "zero_point": _extremes(zero_point)}

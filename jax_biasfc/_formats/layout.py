@@ -42,6 +42,14 @@ def checked_k_axes(
     return tuple(sorted(named))
 
 
+def check_axes_fit_version(op: str, layout: "Layout") -> None:
+    if layout.format.version == 1 and layout.transpose_w is None:
+        raise ValueError(
+            f"{op}: format version 1 cannot hold k_axes={layout.k_axes}, as it sums over only the "
+            "first axes or the last. Use another format_version."
+        )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     format: Format
@@ -74,7 +82,9 @@ class Layout:
     @classmethod
     def of_version_1(cls, op: str, fields: dict[str, Any]) -> Self:
         """From the fields that dicts, pickles and exported programs of version 1 hold."""
-        form = Format.checked(op, version=1, bits=fields["bits"], group_size=fields["group_size"])
+        form = Format.checked(
+            op, format_version=1, bits=fields["bits"], group_size=fields["group_size"]
+        )
         shape = fields["shape"]
         k_axes = checked_k_axes(op, shape, fields["transpose_w"], fields["w_num_col_dims"])
         return cls.of(op, form, shape, fields["dtype"], k_axes, fields["quantize_activations"])

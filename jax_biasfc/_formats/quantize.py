@@ -14,7 +14,7 @@ from jax_biasfc._base import checks, dtypes, mesh_types
 from jax_biasfc._base.dtypes import FLOAT32, INT32
 from jax_biasfc._formats import parts, rounding
 from jax_biasfc._formats.format import HALF_BLOCK, SUPERGROUP, Format
-from jax_biasfc._formats.layout import Layout, checked_k_axes
+from jax_biasfc._formats.layout import Layout, check_axes_fit_version, checked_k_axes
 from jax_biasfc._formats.packings.packing import BLOCK
 from jax_biasfc._formats.parts import PANEL, Parts, round_up
 from jax_biasfc._formats.weights import QuantizedWeights
@@ -39,6 +39,7 @@ def quantize(
     offset: bool = False,
     table: str | Sequence[int] | None = None,
     k_axes: Sequence[int] | None = None,
+    format_version: int | None = None,
 ) -> QuantizedWeights:
     """Rounds `w` to `scale * (value(code) - zero_point) + offset`, in groups along K.
 
@@ -55,9 +56,10 @@ def quantize(
         table: with 4 bits, the values of the codes: `"normal"`, which suits bell-shaped weights,
             or 16 int8 values.
         k_axes: the summed axes, wherever they lie. It replaces `transpose_w` and `w_num_col_dims`.
+        format_version: 1 or 2 gives an earlier release's arrays, which its checkpoints and exported
+            programs need. `None` is the newest version.
 
-    A group that holds NaN or infinity becomes NaN. Under `vmap` the result is a stack, whose axis
-    must stay first (`out_axes=0`).
+    A group that holds NaN or infinity becomes NaN. Under `vmap` the result is a stack.
     """
     op = "quantize"
     w = checks.array(op, "w", w)
@@ -69,7 +71,7 @@ def quantize(
     summed = checked_k_axes(op, w.shape, transpose_w, w_num_col_dims, k_axes)
     form = rounded_format(
         op,
-        version=None if k_axes is None else 2,
+        format_version=format_version,
         bits=bits,
         group_size=group_size,
         zero_point=zero_point,
@@ -78,6 +80,7 @@ def quantize(
         table=table,
     )
     layout = Layout.of(op, form, w.shape, w.dtype, summed, quantize_activations)
+    check_axes_fit_version(op, layout)
     return QuantizedWeights(_round(w, layout, bool(zero_point)), layout)
 
 
@@ -238,7 +241,7 @@ class _Tiling:
             }
             for name, start in starts.items():
                 if (array := getattr(rows, name)) is not None:
-                    pieces[name] = parts.to_panels(array), start
+                    pieces[name] = parts.stored_numbers(parts.to_panels(array), form), start
             return packed._replace(
                 **{
                     name: _write(getattr(packed, name), piece, row // PANEL, start)
@@ -253,7 +256,7 @@ class _Tiling:
         if form.exponent:
             exponent = rounding.exponent_for(ranges[: layout.n, :1])
             exponent = parts.to_panels(jnp.repeat(exponent, types.exponent.shape[1], axis=1))
-            packed = packed._replace(exponent=exponent)
+            packed = packed._replace(exponent=parts.stored_exponent(exponent, form, layout.k))
         return jax.tree.map(lambda a, part: lax.bitcast_convert_type(a, part.dtype), packed, types)
 
 

@@ -6,22 +6,20 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jax_biasfc._base import dtypes
-from jax_biasfc._formats.format import FLAGS, Format
+from jax_biasfc._formats.format import FLAGS, VERSIONS, Format
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.parts import Parts, types_of
 
-VERSIONS = (1, 2)
 _NUMBERS_1 = ("bits", "group_size", "transpose_w", "w_num_col_dims", "quantize_activations")
 _AXES = ("k_axes", "n_axes")
 # The codes come last. A tool that reads leaves by position, into weights with fewer parts than
 # were saved, then meets the wrong array before it could stop early.
-_ORDER_2 = (
+_ORDER = (
     *("tag", "order", "exponent", "zero_point", "block_offset", "offset", "block_scale"),
     *("scale", "codes"),
 )
@@ -33,13 +31,16 @@ def leaf_names(form: Format) -> tuple[str, ...]:
     if form.version == 1:
         return Parts._fields[:3]
     present = types_of(form, 1, 1)
-    return tuple(name for name in _ORDER_2 if getattr(present, name) is not None)
+    return tuple(name for name in _ORDER if getattr(present, name) is not None)
 
 
-def leaf_keys(form: Format) -> list[str]:
+def leaf_keys(layout: Layout) -> list[str]:
     """Their keys. A tool that restores by name then refuses another version or other options."""
-    suffix = "v1" if form.version == 1 else f"v2_{form}"
-    return [f"{name}_{suffix}" for name in leaf_names(form)]
+    form = layout.format
+    words = [f"v{form.version}", *[str(form)] * (form.version > 1)]
+    if form.version > 2:
+        words += [f"{'nk'[axis in layout.k_axes]}{n}" for axis, n in enumerate(layout.shape)]
+    return ["_".join([name, *words]) for name in leaf_names(form)]
 
 
 def _key(name: str, layout: Layout) -> str:
@@ -108,7 +109,7 @@ def _layout(op: str, fields: Mapping[str, Any]) -> Layout:
             f"{op}: 'k_axes' and 'n_axes' must share out the axes of {shape}; got {k_axes} and "
             f"{n_axes}"
         )
-    form = Format.checked(op, version=version, **options)
+    form = Format.checked(op, format_version=version, **options)
     layout = Layout.of(op, form, shape, fields["dtype"], k_axes, fields["quantize_activations"])
     return dataclasses.replace(layout, n_axes=n_axes)
 
@@ -214,4 +215,4 @@ def from_dict(arrays: Mapping[str, ArrayLike], exact: bool = True) -> tuple[Part
 
     parts = Parts(**{name: read(name) for name in names})
     check_arrays(op, parts, layout, exact)
-    return jax.tree.map(jnp.asarray, parts), layout
+    return parts, layout

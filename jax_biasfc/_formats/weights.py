@@ -1,5 +1,6 @@
 """`QuantizedWeights`."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -15,8 +16,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_biasfc._base import checks, mesh_types
 from jax_biasfc._base.dtypes import FLOAT32, DType
-from jax_biasfc._formats import importing, parts, storage
-from jax_biasfc._formats.format import POWER_OF_TWO
+from jax_biasfc._formats import conversion, flax_state, importing, parts, storage
+from jax_biasfc._formats.format import POWER_OF_TWO, VERSIONS
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.packings.table import NORMAL
 from jax_biasfc._formats.parts import Parts
@@ -38,9 +39,10 @@ class QuantizedWeights:
     def __init__(self, _packed: Parts, _whole: Layout) -> None:
         self._leaves = tuple(getattr(_packed, n) for n in storage.leaf_names(_whole.format))
         self._whole = _whole
+        flax_state.register(QuantizedWeights)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
-        keys = map(jax.tree_util.DictKey, storage.leaf_keys(self._whole.format))
+        keys = map(jax.tree_util.DictKey, storage.leaf_keys(self._whole))
         return list(zip(keys, self._leaves, strict=True)), self._whole
 
     @classmethod
@@ -58,6 +60,36 @@ class QuantizedWeights:
             self._leaves, self._whole = leaves["_packed"][:3], leaves["_whole"]
         else:
             self._leaves, self._whole = leaves, storage.layout_from_bytes(layout, "pickle")
+        flax_state.register(QuantizedWeights)
+        if self._holds_weights():
+            newest = self._converted("pickle", None)
+            self._leaves, self._whole = newest._leaves, newest._whole
+
+    # Without these two, a copy would go the way of a pickle, and change its version.
+
+    def __copy__(self) -> Self:
+        return self._with(self._whole)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.tree_unflatten(self._whole, copy.deepcopy(self._leaves, memo))
+
+    def _holds_weights(self) -> bool:
+        """The leaves may be shardings, gradients or one half of a partition instead."""
+        try:
+            return self._layout is not None
+        except (AttributeError, TypeError, ValueError):
+            return False
+
+    def _converted(self, op: str, format_version: Any) -> Self:
+        old, new = self._whole, conversion.in_version(op, self._whole, self._packed, format_version)
+        if new.format.version == old.format.version:
+            return self
+        packed = conversion.converted(self._packed, old.format, new.format, self._layout.k)
+        return type(self)(packed, new)
+
+    @classmethod
+    def _restored(cls, packed: Parts, layout: Layout) -> Self:
+        return jax.tree.map(jnp.asarray, cls(packed, layout)._converted("from_dict", None))
 
     @property
     def _packed(self) -> Parts:
@@ -74,7 +106,8 @@ class QuantizedWeights:
                 "they are no stack. Pass them unmapped (in_axes=None, or in a closure), or make a "
                 "stack with jax.vmap(bfc.quantize)."
             )
-        if packed.tag is not None and np.shape(packed.tag)[:-2] != (
+        tag = packed.exponent if packed.tag is None else packed.tag
+        if tag is not None and np.shape(tag)[:-2] != (
             *packed.codes.shape[:-3],
             2 * packed.codes.shape[-3],
         ):
@@ -207,6 +240,7 @@ class QuantizedWeights:
             *[f"w_num_col_dims={layout.w_num_col_dims}"] * (layout.w_num_col_dims not in (1, None)),
             *[f"k_axes={layout.k_axes}"] * (layout.transpose_w is None),
             *["quantize_activations=True"] * layout.quantize_activations,
+            *[f"format_version={form.version}"] * (form.version != VERSIONS[-1]),
             contents,
         ]
         return f"QuantizedWeights({', '.join(fields)})"
@@ -230,8 +264,8 @@ class QuantizedWeights:
 
     @classmethod
     def from_dict(cls, arrays: Mapping[str, ArrayLike]) -> Self:
-        """Restores what `to_dict` returned, in this release or an earlier one."""
-        return cls(*storage.from_dict(arrays))
+        """Restores what `to_dict` returned, in any release, as the newest version."""
+        return cls._restored(*storage.from_dict(arrays))
 
     @classmethod
     def from_arrays(
@@ -250,6 +284,7 @@ class QuantizedWeights:
         table: str | ArrayLike | Sequence[int] | None = None,
         scale_dtype: DTypeLike = jnp.float32,
         k_axes: Sequence[int] | None = None,
+        format_version: int | None = None,
     ) -> Self:
         """Imports weights that are `(value(qvalue) - zero_point) * scale + offset`, losing nothing.
 
@@ -266,6 +301,7 @@ class QuantizedWeights:
             scale_dtype: the float type that stores `scale` and `offset`. Unless it is float32, it
                 must hold them exactly.
             transpose_w, w_num_col_dims, k_axes, quantize_activations: as in `quantize`.
+            format_version: as in `quantize`.
 
         Values that do not fit are a `ValueError`. Under `jit` or `vmap`, where they cannot be
         inspected, they make the weights NaN.
@@ -284,6 +320,7 @@ class QuantizedWeights:
                 transpose_w=transpose_w,
                 w_num_col_dims=w_num_col_dims,
                 k_axes=k_axes,
+                format_version=format_version,
                 quantize_activations=quantize_activations,
             )
         )
@@ -341,7 +378,8 @@ def _narrow(w: Array, dtype: DType, original: DType) -> Array:
 
 def _unpack(q: QuantizedWeights, dtype: DType) -> Array:
     layout = q._layout
-    rows = parts.dequantize(parts.all_outputs(q._packed, layout.n), layout.format, layout.k)
+    outputs = parts.all_outputs(q._packed, layout.format, layout.n)
+    rows = parts.dequantize(outputs, layout.format, layout.k)
     return _narrow(layout.from_rows(rows), dtype, q.dtype)
 
 
@@ -354,7 +392,8 @@ def _rows(q: QuantizedWeights, ids: Array, dtype: DType) -> Array:
     # Indexing the outputs' numbers gives jax.numpy's rules for ids that are negative or too large.
     numbers = jnp.arange(layout.n, dtype=jnp.int32).reshape(layout.n_shape)
     outputs = jnp.moveaxis(numbers, layout.n_axes.index(0), 0)[ids]
-    w = parts.dequantize(parts.some_outputs(q._packed, outputs), layout.format, layout.k)
+    picked = parts.some_outputs(q._packed, layout.format, outputs)
+    w = parts.dequantize(picked, layout.format, layout.k)
     stored = [axis for axis in layout.n_axes + layout.k_axes if axis]
     w = w.reshape(outputs.shape + layout.k_shape)
     w = jnp.moveaxis(w, range(ids.ndim, w.ndim), [ids.ndim + axis - 1 for axis in stored])

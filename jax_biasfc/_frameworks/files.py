@@ -7,6 +7,7 @@ from typing import Any
 from jax_biasfc._base import checks
 from jax_biasfc._files import loading, matching, saved
 from jax_biasfc._frameworks import named
+from jax_biasfc._frameworks.versions import convert
 
 _NewNames = str | Sequence[str] | None
 
@@ -63,6 +64,7 @@ def load(
         transpose=transpose,
         keep=keep,
     )
+    values |= convert(values)
     if target is None:
         return values
     swapped |= {name for name, flag in target.swapped.items() if flag and name not in values}

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -53,6 +53,15 @@ def _fill(model: Any, values: list[Any]) -> None:
             attributes[attribute],
             is_leaf=lambda child: owns(child) or isinstance(child, QuantizedWeights),
         )
+
+
+def mapped(model: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy with the same classes and ties, and `change(value)` for each value that it holds."""
+    if isinstance(model, nnx.Variable):
+        return _with(model, change(_held(model)))
+    copy = nnx.clone(model, graph=True)
+    _fill(copy, [change(_held(child)) for *_, child in nnx_models.arrays(copy)])
+    return copy
 
 
 def _uses_with(model: Any, values: list[Any]) -> list[WeightPath]:

@@ -56,7 +56,8 @@ class QuantizedProduct(Product):
 
     @property
     def target(self) -> str:
-        return "quantized" if self.format.version == 1 else "quantized_v2"
+        """The first target takes fewer formats, but CUDA has it too."""
+        return "quantized" if self.format.fits_version_1 else "quantized_v2"
 
     def _matrix_shape(self, codes: Array) -> tuple[int, int]:
         n, k = parts.stored_shape(codes.shape, self.format.bits)
@@ -79,7 +80,7 @@ class QuantizedProduct(Product):
     def factors(self, operands: Operands) -> tuple[Array, Array]:
         x, (n, k) = operands["x"], self._matrix_shape(operands["w"])
         packed = Parts(**{name: operands.get(operand) for name, operand in _OPERANDS.items()})
-        w = parts.dequantize(parts.all_outputs(packed, n), self.format, k)
+        w = parts.dequantize(parts.all_outputs(packed, self.format, n), self.format, k)
         return round_activations(x) if self.quantize_activations else x, w
 
     def matrix_rank(self, kinds: str) -> int:
@@ -89,24 +90,24 @@ class QuantizedProduct(Product):
         return {name: operands[name] for name in self.present(self.WEIGHTS)}
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
-        form = self.format
+        form, is_first = self.format, self.target == "quantized"
 
         def readable(name: str) -> Array | None:
             """The sums are float32 in any case, and a user may have cast the scales to anything."""
             array = flat.get(name)
-            types = (FLOAT32,) if form.version == 1 and name in self.WEIGHTS else SCALE_TYPES
+            types = (FLOAT32,) if is_first and name in self.WEIGHTS else SCALE_TYPES
             if array is not None and dtypes.is_float(array.dtype) and array.dtype not in types:
                 return array.astype(FLOAT32)
             return array
 
         attributes: dict[str, Any] = {"bits": np.int32(form.bits)}
-        if form.version > 1:
+        if not is_first:
             attributes = {
                 "packing": np.int32(form.packing.number),
                 "table": np.array(form.table or [0] * 16, np.int8),
                 "unsigned_codes": form.unsigned,
             }
-        weights = self.WEIGHTS[:3] if form.version == 1 else self.WEIGHTS
+        weights = self.WEIGHTS[:3] if is_first else self.WEIGHTS
         return ffi.call(
             self.target,
             {name: readable(name) for name in ("x", *weights, "index", "b")},

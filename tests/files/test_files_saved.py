@@ -57,7 +57,8 @@ def test_the_stored_file_opens_and_is_still_what_we_write(tmp_path):
     assert_same(values(loaded), stored_floats())
     assert_same(loaded, stored_tree())
     assert loaded["new"]._packed.codes is loaded["tied"]._packed.codes
-    bfc.save(tmp_path / "again", loaded)
+    loaded = bfc.convert(loaded, format_version=2)
+    bfc.save(tmp_path / "again", loaded | {"old": bfc.convert(loaded["old"], format_version=1)})
 
     def contents(path):
         with safetensors.safe_open(path, "numpy") as file:

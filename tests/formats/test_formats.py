@@ -40,7 +40,7 @@ def test_the_documented_bits(bits, first_bytes):
     qvalue = np.zeros((32, 1), np.int8)
     qvalue[[0, 20, 24, 28], 0] = [1, 6, -8, 15]
     stored = QuantizedWeights.from_arrays(qvalue, np.ones((1, 1)), bits=bits).to_dict()
-    assert stored["codes_v2"][0, :, 0].tolist() == first_bytes
+    assert stored["codes_v3"][0, :, 0].tolist() == first_bytes
 
 
 ROUNDED = [
@@ -115,15 +115,6 @@ def test_quantize_needs_little_memory(shape, dtype, options):
 )
 def test_bits_per_weight(options, bits):
     assert bits < abstract((4096, 1024), **options).bits_per_weight < bits + 0.04
-
-
-def test_only_new_options_make_version_2():
-    def version(**options):
-        return abstract((64, 16), **options)._whole.format.version
-
-    assert version(bits=4, zero_point=True, scale_dtype=np.float32, offset=False) == 1
-    for options in [{"bits": 5}, {"group_size": 16}, HALF, {"offset": True}, {"k_axes": (0,)}]:
-        assert version(**options) == 2
 
 
 @pytest.mark.parametrize("options", [{"bits": 4}, {"zero_point": True}, {"bits": 5, **HALF}])

@@ -51,7 +51,7 @@ def test_groups_run_along_k(rng, group_size):
     size = min(group_size or 200, 200)
     w = normal(rng, 200, 3) * (100.0 ** (np.arange(200) // size))[:, None].astype(np.float32)
     stored = quantized(w, group_size=group_size).to_dict()
-    assert stored["scale_v1"].shape == (1, -(-200 // size), 16)
+    assert stored["scale_v3"].shape == (1, -(-200 // size), 64)
     assert_within_half_a_step(w, oracle.unpack(stored), group_size=size)
 
 
@@ -113,7 +113,7 @@ def test_products_of_very_small_and_large_weights(ops, rng, rounds_x):
     ("options", "bits_per_weight"), list(zip(FORMATS, [9, 9.25, 5, 5.25], strict=True)), ids=str
 )
 def test_bits_per_weight(options, bits_per_weight):
-    assert 8 * abstract((4096, 1024), **options).nbytes == bits_per_weight * 4096 * 1024
+    assert 0 <= abstract((4096, 1024), **options).bits_per_weight - bits_per_weight < 0.005
 
 
 def test_vmap_gives_a_stack(rng):
@@ -188,7 +188,7 @@ def test_repr_of_any_leaves(leaf):
 
 def test_codes_that_were_cast_are_refused(rng):
     cast = jax.tree.map(lambda a: np.asarray(a, np.float32), oracle.random_quantized(rng, 32, 3))
-    with pytest.raises(ValueError, match=r"codes_v1 as int32\[1, 8, 16\]; got float32"):
+    with pytest.raises(ValueError, match=r"tag_v3 as uint8\[2, 1, 1\]; got float32"):
         bfc.fc(normal(rng, 32), cast)
 
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 from helpers import assert_same_bits, call, check, normal, ops_for, run
 from paths import RELEASED
 
-from jax_biasfc import QuantizedWeights
+from jax_biasfc import QuantizedWeights, convert
 
 # Written once, by the release that introduced the version. They are never regenerated.
 VERSION_1 = RELEASED / "quantized_v1"
@@ -50,7 +50,7 @@ def test_the_documented_bits(bits, words):
     qvalue, scale = np.zeros((40, 18), np.int8), np.arange(36, dtype=np.float32).reshape(2, 18)
     qvalue[32:, 17] = [1, -2, 3, -4, 5, -6, 7, -8]
     q = QuantizedWeights.from_arrays(
-        qvalue, scale, -(scale % 8).astype(int), bits=bits, group_size=32
+        qvalue, scale, -(scale % 8).astype(int), bits=bits, group_size=32, format_version=1
     )
     stored = q.to_dict()
     codes = np.zeros((2, 2 * bits, 16), np.uint32)
@@ -87,8 +87,14 @@ def blank(tree):
 
 
 def test_leaves_name_their_version(weights):
-    paths = [jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(weights["every_option"])]
-    assert paths == ["['codes_v1']", "['scale_v1']", "['zero_point_v1']"]
+    def keys(q):
+        return [path[0].key for path, _ in jax.tree.leaves_with_path(q)]
+
+    q, options = weights["every_option"], "int4_gall_float32_zero_point"
+    assert keys(convert(q, format_version=1)) == ["codes_v1", "scale_v1", "zero_point_v1"]
+    names = "tag", "zero_point", "scale", "codes"
+    assert keys(convert(q, format_version=2)) == [f"{name}_v2_{options}" for name in names]
+    assert keys(q) == [f"{name}_v3_{options}_n4_n5_k70" for name in names]
 
 
 def test_version_1_still_loads(rng):
@@ -108,13 +114,16 @@ def test_version_1_still_loads(rng):
         np.testing.assert_array_equal(w, values[name])
     check(ops_for("native"), [call("fc", normal(rng, 2, 40), q) for q in loaded.values()])
     with ocp.StandardCheckpointer() as checkpointer:
-        assert_same(checkpointer.restore(VERSION_1 / "orbax", blank(loaded)), loaded)
+        target = blank(convert(loaded, format_version=1))
+        assert_same(convert(checkpointer.restore(VERSION_1 / "orbax", target)), loaded)
+        with pytest.raises(ValueError, match=r"(?i)match"):
+            checkpointer.restore(VERSION_1 / "orbax", blank(loaded))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": np.array([3])}, "format version 3.*Upgrade"),
+        ({"format_version": np.array([99])}, "format version 99.*Upgrade"),
         ({"format_version": None}, "'format_version' is missing"),
         ({"has_zero_point": np.array([1])}, "'zero_point_v1' is missing"),
         ({"zero_point_v1": np.ones((2, 3, 16), np.int8)}, "holds 'zero_point_v1', but"),
@@ -131,6 +140,7 @@ def test_version_1_still_loads(rng):
     ],
 )
 def test_damaged_dict(weights, changes, message):
-    arrays = {k: v for k, v in (weights["plain"].to_dict() | changes).items() if v is not None}
+    stored = convert(weights["plain"], format_version=1).to_dict()
+    arrays = {k: v for k, v in (stored | changes).items() if v is not None}
     with pytest.raises(ValueError, match=f"^QuantizedWeights.from_dict: .*{message}"):
         QuantizedWeights.from_dict(arrays)

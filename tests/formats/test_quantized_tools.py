@@ -60,15 +60,17 @@ def test_every_format_survives_every_serializer(rng):
 
 def test_flax_serialization_when_flax_is_imported_later():
     script = """
-import sys, jax, numpy as np, jax_biasfc as bfc
+import sys, jax, numpy as np
+finders = list(sys.meta_path)
+import jax_biasfc as bfc
+assert sys.meta_path == finders and "flax" not in sys.modules
 w = np.sin(np.arange(64 * 3, dtype=np.float32)).reshape(64, 3)
-tree = {"old": bfc.quantize(w), "new": bfc.quantize(w, bits=5, scale_dtype="bfloat16")}
+tree = {"a": bfc.quantize(w), "b": bfc.quantize(w, bits=5, scale_dtype="bfloat16")}
 from flax import serialization
-assert not any("jax_biasfc._formats" in type(finder).__module__ for finder in sys.meta_path)
-swapped = {"old": tree["new"], "new": tree["old"]}
-restored = serialization.from_bytes(swapped, serialization.to_bytes(tree))
-leaves = {"codes_v1": tree["old"]._packed.codes, "scale_v1": tree["old"]._packed.scale}
-restored["old"] = serialization.from_state_dict(restored["old"], leaves)
+restored = serialization.from_bytes({"a": tree["b"], "b": tree["a"]}, serialization.to_bytes(tree))
+old = bfc.convert(tree["a"], format_version=1)
+leaves = {"codes_v1": old._packed.codes, "scale_v1": old._packed.scale}
+restored["a"] = bfc.convert(serialization.from_state_dict(old, leaves))
 assert jax.tree.all(jax.tree.map(np.array_equal, restored, tree))
 """
     processes.python("-c", script)
@@ -81,6 +83,7 @@ OTHERS = [
     {"scale_dtype": jnp.bfloat16},
     {"scale_dtype": jnp.float32},
     {"bits": 5},
+    {"format_version": 2},
 ]
 
 
@@ -89,7 +92,7 @@ def test_orbax_refuses_other_options(q, tmp_path):
         checkpointer.save(tmp_path / "q", {"w": q})
         checkpointer.wait_until_finished()
         assert_same(checkpointer.restore(tmp_path / "q", {"w": blank(**SAVED)})["w"], q)
-        for change in OTHERS:
+        for change in [*OTHERS, {"transpose_w": True}]:
             with pytest.raises(ValueError, match=r"(?i)match"):
                 checkpointer.restore(tmp_path / "q", {"w": blank(**SAVED | change)})
 
@@ -98,10 +101,11 @@ def test_equinox_refuses_other_options():
     plain = SAVED | {"zero_point": False}
     options = [SAVED, *(SAVED | change for change in OTHERS), plain | {"table": "normal"}]
     options += [plain | {"table": range(-8, 8)}, plain | {"group_size": 96}]
+    options += [{}, {"zero_point": True}, {"offset": True}, {"group_size": 96}, {"group_size": 64}]
+    options += [{"format_version": 1}, {"format_version": 2}, {"scale_dtype": jnp.int8}]
+    options += [{"scale_dtype": jnp.float8_e8m0fnu}, {"scale_dtype": jnp.bfloat16}]
     targets = [blank(**o) for o in options]
     for saved in targets:
-        if saved._whole.format.version == 1:
-            continue
         eqx.tree_serialise_leaves(file := io.BytesIO(), saved)
         for target in targets:
             file.seek(0)
@@ -115,7 +119,7 @@ def test_equinox_refuses_other_options():
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_trip_through_floats(rng, dtype, standard_promotion):
     q, *_ = formats.random_weights(rng, 5, 300, PACKINGS[0], **formats.SCALINGS[3])
-    tree = {"q": q, "x": normal(rng, 3, dtype=dtype)}
+    tree = {"q": q, "default": bfc.quantize(W), "x": normal(rng, 3, dtype=dtype)}
 
     def trips(tree):
         flat, unravel = ravel_pytree(tree)
@@ -126,9 +130,25 @@ def test_a_trip_through_floats(rng, dtype, standard_promotion):
         assert_same(after, tree)
 
 
+def test_weight_decay_leaves_the_weights_alone(standard_promotion):
+    layer = bfc.equinox.quantize(eqx.nn.Linear(128, 64, key=jax.random.key(0)))
+    optimizer = optax.adamw(0.1, weight_decay=0.5)
+
+    def step(layer):
+        floats = eqx.filter(layer, eqx.is_inexact_array)
+        gradients = eqx.filter_grad(lambda layer: layer(W[:, 0]).sum())(layer)
+        updates, _ = optimizer.update(gradients, optimizer.init(floats), floats)
+        return eqx.apply_updates(layer, updates)
+
+    trained = run(step, layer)
+    assert_same(trained.weight, layer.weight)
+    assert np.all(trained.bias != layer.bias)
+
+
 @pytest.mark.parametrize("count", [3, 4, 8])  # W has 4 panels.
-def test_a_stack_along_the_wrong_axis(count):
-    quantize = jax.vmap(functools.partial(bfc.quantize, **SAVED), out_axes=1)
+@pytest.mark.parametrize("options", [{}, SAVED], ids=["default", "with an exponent"])
+def test_a_stack_along_the_wrong_axis(count, options):
+    quantize = jax.vmap(functools.partial(bfc.quantize, **options), out_axes=1)
     stack = jax.eval_shape(quantize, np.stack([W] * count))
     x = np.ones((count, 128), np.float32)
     assert jax.eval_shape(jax.vmap(bfc.fc, (0, 1)), x, stack).shape == (count, 64)
@@ -141,19 +161,22 @@ def test_a_stack_along_the_wrong_axis(count):
             jax.eval_shape(use, x, stack)
 
 
-def test_weights_that_are_no_stack_cannot_be_mapped():
-    q, x = blank(), np.ones((4, 128), np.float32)
+@pytest.mark.parametrize(("version", "message"), [(1, "no stack.*jax.vmap"), (None, "sizes")])
+def test_weights_that_are_no_stack_cannot_be_mapped(version, message):
+    q, x = blank(format_version=version), np.ones((4, 128), np.float32)
     for use in [
         lambda q: jax.vmap(bfc.fc)(x, q),
         lambda q: jax.vmap(lambda q: q.dequantize())(q),
         lambda q: jax.vmap(lambda q: q.take(0))(q),
         lambda q: jax.lax.scan(lambda _, q: (None, bfc.fc(x, q)), None, q),
     ]:
-        with pytest.raises(ValueError, match=r"they are no stack.*jax.vmap\(bfc.quantize\)"):
+        with pytest.raises(ValueError, match=message):
             jax.eval_shape(use, q)
 
 
-@pytest.mark.parametrize("options", [{}, SAVED, {"scale_dtype": jnp.int8, "offset": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"format_version": 1}, SAVED | {"format_version": 2}], ids=str
+)
 def test_a_model_that_was_cast_still_runs(ops, rng, options):
     def both(x, w):
         q = bfc.quantize(w, **options)
@@ -177,5 +200,6 @@ def test_version_2_still_loads():
     for name, w in run(lambda qs: {n: q.dequantize() for n, q in qs.items()}, loaded).items():
         np.testing.assert_allclose(w, stored[name], rtol=1e-6, atol=1e-7 * abs(w).max())
     with ocp.StandardCheckpointer() as checkpointer:
-        restored = checkpointer.restore(VERSION_2 / "orbax", {"w": blank(**SAVED)})["w"]
+        target = {"w": blank(**SAVED, format_version=2)}
+        restored = checkpointer.restore(VERSION_2 / "orbax", target)["w"]
     np.testing.assert_allclose(run(lambda q: q.dequantize(), restored), W, atol=0.07)

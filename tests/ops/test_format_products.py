@@ -1,4 +1,4 @@
-"""Products with weights of version 2: every packing and scaling, and under JAX's transforms."""
+"""Products with quantized weights: every packing and scaling, and under JAX's transforms."""
 
 import functools
 
@@ -104,7 +104,7 @@ def test_one_spec_shards_every_array(rng, mode, options):
 def stored_arguments():
     w = np.sin(np.arange(70 * 18, dtype=np.float32)).reshape(70, 18)
     options = [{"bits": 5, "offset": True, "scale_dtype": jnp.int8}, {"bits": 4, "table": "normal"}]
-    return w[:2, :1] * w[:, 0], [bfc.quantize(w, **o) for o in options]
+    return w[:2, :1] * w[:, 0], [bfc.quantize(w, **o, format_version=2) for o in options]
 
 
 def stored_program(ops, x, weights):

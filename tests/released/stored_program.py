@@ -20,8 +20,8 @@ def arguments():
         return np.sin(np.arange(np.prod(shape)) ** 2).reshape(shape).astype(np.float32)
 
     x, w = waves(3, 64), waves(64, 20)
-    q4 = bfc.quantize(w, bits=4, zero_point=True)
-    q8 = bfc.quantize(w, group_size=None, quantize_activations=True)
+    q4 = bfc.quantize(w, bits=4, zero_point=True, format_version=1)
+    q8 = bfc.quantize(w, group_size=None, quantize_activations=True, format_version=1)
     return x, w, waves(20), waves(2, 20, 64), q4, q8, waves(3, 5, 64)
 
 

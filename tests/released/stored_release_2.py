@@ -22,12 +22,10 @@ def waves(*shape):
     return np.sin(np.arange(np.prod(shape), dtype=np.float32) ** 2).reshape(shape)
 
 
-def weights(**extra):
-    """`extra` maps an option of `quantize` to a function of the version."""
-
+def weights():
     def one(w, name):
         version, options = OPTIONS[name]
-        return bfc.quantize(w, **options, **{key: get(version) for key, get in extra.items()})
+        return bfc.quantize(w, **options, format_version=version)
 
     stack = jax.vmap(lambda w: one(w, "plain"))(waves(2, 32, 16))
     return {name: one(waves(70, 18), name) for name in OPTIONS} | {"stack": stack}

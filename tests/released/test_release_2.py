@@ -22,6 +22,7 @@ from jax_biasfc._frameworks.traced_methods import has_traced_methods
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 # The options that quantized the models. Tracing takes an example, and swapping layers does not.
 KINDS = {"swapped": {"bits": 4}, "traced": {"bits": 4, "example": (IDS,)}}
+VERSIONS = {"swapped": 1, "traced": 2}
 
 
 def unpickled(name):
@@ -31,6 +32,10 @@ def unpickled(name):
 def assert_expected(name, result):
     with np.load(FOLDER / "expected.npz") as expected:
         np.testing.assert_allclose(result, expected[name], rtol=1e-5, atol=1e-5)
+
+
+def newest(tree):
+    return jax.tree.structure(bfc.convert(tree))
 
 
 def assert_weights(weights):
@@ -44,8 +49,14 @@ def model_class(library):
     return importlib.import_module(f"stored_traced_{library}").Model
 
 
+def quantized(library, model, kind):
+    return bfc.convert(library.quantize(model, **KINDS[kind]), format_version=VERSIONS[kind])
+
+
 def test_pickled_weights():
-    assert_weights(unpickled("weights"))
+    weights = unpickled("weights")
+    assert_weights(weights)
+    assert jax.tree.structure(weights) == newest(jax.eval_shape(stored.weights))
     leaves, structure = unpickled("leaves_and_structure")
     assert_weights(structure.unflatten(leaves))
 
@@ -69,15 +80,18 @@ def test_pickled_models(library, kind):
 def test_saved_models(library, kind):
     model = bfc.load(FOLDER / f"{library}_{kind}.safetensors", model_class(library)())
     assert has_traced_methods(model) == (kind == "traced")
+    assert jax.tree.structure(model) == newest(unpickled(f"{library}_{kind}"))
     assert_expected(f"{library}_{kind}", model(jnp.asarray(IDS)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_checkpoints_of_equinox_models(kind):
     build, eqx = model_class("equinox"), importlib.import_module("equinox")
-    target = eqx.filter_eval_shape(lambda: bfc.equinox.quantize(build(), **KINDS[kind]))
+    target = eqx.filter_eval_shape(lambda: quantized(bfc.equinox, build(), kind))
     model = eqx.tree_deserialise_leaves(FOLDER / f"equinox_{kind}.eqx", target)
-    assert_expected(f"equinox_{kind}", model(jnp.asarray(IDS)))
+    assert_expected(f"equinox_{kind}", bfc.convert(model)(jnp.asarray(IDS)))
+    with pytest.raises(Exception, match=r"has changed|Error at leaf"):
+        eqx.tree_deserialise_leaves(FOLDER / f"equinox_{kind}.eqx", bfc.convert(target))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -85,7 +99,7 @@ def test_states_of_nnx_models(kind):
     build = model_class("nnx")
     from flax import nnx, serialization
 
-    structure, state = nnx.split(nnx.eval_shape(lambda: bfc.nnx.quantize(build(), **KINDS[kind])))
+    structure, state = nnx.split(nnx.eval_shape(lambda: quantized(bfc.nnx, build(), kind)))
     data = (FOLDER / f"nnx_{kind}.msgpack").read_bytes()
     values = serialization.from_bytes(nnx.to_pure_dict(state), data)
     for path, variable in nnx.to_flat_state(state):
@@ -108,7 +122,7 @@ def test_params_and_their_exported_program():
     assert_expected("layer", bfc.accelerate(stored.layer, as_arrays=True)(params, x))
     program = jax.export.deserialize(bytearray((FOLDER / "portable.jaxexport").read_bytes()))
     if jax.default_backend() == "cpu":  # which it was exported for
-        assert_expected("layer", program.call(params, x))
+        assert_expected("layer", program.call(bfc.convert(params, format_version=2), x))
 
 
 def test_an_explanation_and_a_report():

@@ -1,4 +1,4 @@
-"""Random weights in each kind of format of version 2, with their values worked out in NumPy."""
+"""Random weights in each kind of format, with their values worked out in NumPy."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,9 +58,7 @@ def random_weights(rng, n, k, packing, *, group_size, scale, quantize_activation
     rows = Parts(codes.astype(np.int8), **parts)
     has = {name: name in parts for name in ("zero_point", "offset", "exponent")}
     options = {"bits": packing.bits, "group_size": group_size, "table": table, "unsigned": unsigned}
-    form = Format.checked(
-        "", version=2, scale_dtype=scale, permuted="order" in parts, **has, **options
-    )
+    form = Format.checked("", scale_dtype=scale, permuted="order" in parts, **has, **options)
     layout = Layout.of("", form, (n, k), np.float32, (1,), quantize_activations)
     q = QuantizedWeights(pack(rows, form), layout)
     return q, w, size

@@ -73,6 +73,7 @@ def fc(x, w, b=None, *, activation=None, x_num_col_dims=None, w_index=None, **la
     rounds_x = False
     if isinstance(w, bfc.QuantizedWeights):
         stored = w.to_dict()
+        stored = as_version_1(stored)
         layout = {name: stored[name].item() for name in ("transpose_w", "w_num_col_dims")}
         w, rounds_x = unpack(stored), stored["quantize_activations"].item()
     if w_index is not None:
@@ -164,8 +165,26 @@ def pack(codes, scale, zero_point, *, bits, group_size, dtype="float32", **layou
     }
 
 
+def as_version_1(stored):
+    """From a dict of version 3 whose format and axes version 1 can hold."""
+    if stored["format_version"].item() == 1:
+        return stored
+    transposed = 0 in stored["n_axes"]
+    types = {"codes": np.int32, "scale": np.float32, "zero_point": np.int8}
+    present = [name for name in types if f"{name}_v3" in stored]
+    return {
+        **{name: stored[name] for name in ("shape", "dtype", "bits", "group_size")},
+        **{name: stored[name] for name in ("has_zero_point", "quantize_activations")},
+        **{f"{name}_v1": stored[f"{name}_v3"].copy().view(types[name]) for name in present},
+        "format_version": np.array([1], np.int32),
+        "transpose_w": np.array([transposed], np.int32),
+        "w_num_col_dims": np.array([len(stored["n_axes" if transposed else "k_axes"])], np.int32),
+    }
+
+
 def unpack(stored):
-    """The float32 weights that a dict of format version 1 holds."""
+    """The float32 weights that a dict holds, in a format that version 1 has."""
+    stored = as_version_1(stored)
     bits, split, transposed = (stored[s].item() for s in ("bits", "w_num_col_dims", "transpose_w"))
     shape = stored["shape"].tolist()
     k, n = [math.prod(shape[:split]), math.prod(shape[split:])][:: -1 if transposed else 1]
