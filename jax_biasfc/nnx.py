@@ -54,8 +54,8 @@ def quantize(
             them keeps its weights, as do weights that are tied to those.
         embedding_bits: the bits of embeddings, which `bits` does not set: as an output layer,
             an embedding suffers most from 4 bits. Tracing or a budget chooses them itself.
-        quantize_options: `bits`, `group_size`, `zero_point`, `scale_dtype`, `offset`, `table` and
-            `quantize_activations`, as in `bfc.quantize`.
+        quantize_options: `bits`, `group_size`, `zero_point`, `scale_dtype`, `offset`, `table`,
+            `quantize_activations` and `format_version`, as in `bfc.quantize`.
     """
     op = "nnx.quantize"
     nnx_models.check(op, model)

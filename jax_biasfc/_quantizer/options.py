@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from jax_biasfc._base import checks, globs
-from jax_biasfc._formats.format import Format
+from jax_biasfc._formats.format import VERSIONS, Format, checked_version
 from jax_biasfc._formats.quantize import rounded_format
 
 _DEFAULTS = {
@@ -44,6 +44,7 @@ class Options:
     format_options: Mapping[str, Any]  # only those that the user gave
     # Layers that are swapped, with no tracing and no budget, get the defaults of `bfc.quantize`.
     swaps_layers: bool
+    format_version: int
 
     @classmethod
     def checked(
@@ -61,6 +62,7 @@ class Options:
         bits = format_options.pop("bits", 8)
         bits_per_weight = format_options.pop("bits_per_weight", None)
         quantize_activations = format_options.pop("quantize_activations", False)
+        format_version = checked_version(op, format_options.pop("format_version", None))
         if unknown := [name for name in format_options if name not in _DEFAULTS]:
             raise TypeError(
                 f"{op}: got the option {unknown[0]}; the format's options are "
@@ -87,7 +89,19 @@ class Options:
             quantize_activations=checks.flag(op, "quantize_activations", quantize_activations),
             format_options=format_options,
             swaps_layers=swaps_layers,
+            format_version=format_version,
         )
+
+    @property
+    def is_as_released(self) -> bool:
+        """The target for an old checkpoint quantizes tables and narrow leaves, as releases did."""
+        return self.format_version < VERSIONS[-1]
+
+    def version_of(self, form: Format) -> int:
+        """Swapped layers were in version 1 where it held them, as an embedding beside 5 bits."""
+        if self.swaps_layers and self.format_version == 2 and form.fits_version_1:
+            return 2 if self.formats(is_looked_up=False)[0].fits_version_1 else 1
+        return self.format_version
 
     def excluded(
         self, paths: Iterable[str], aliases: Callable[[str], Iterable[str]] = lambda _: ()
@@ -97,9 +111,9 @@ class Options:
     def formats(self, is_looked_up: bool) -> list[Format]:
         """Those that a leaf may get. Without a budget there is one."""
         defaults = _DEFAULTS | ({"scale_dtype": jnp.float32} if self.swaps_layers else {})
-        version = None if self.swaps_layers else 2
+        version = max(self.format_version, 2)  # Version 1 is made from that, once it is rounded.
         return [
-            rounded_format(self.op, version=version, **defaults | choice)
+            rounded_format(self.op, format_version=version, **defaults | choice)
             for choice in self._choices(is_looked_up)
         ]
 

@@ -51,8 +51,9 @@ def quantize_params(
         exclude: globs of dotted paths. Leaves at or under them stay in floats.
         quantize_activations: as in `quantize`.
         kwargs: keyword arguments of `fun`. Every batch of `calibration` gets the same ones.
-        format_options: `quantize`'s `group_size`, `zero_point`, `scale_dtype`, `offset` and
-            `table`. Here scales are float16 by default. A budget keeps those that are given.
+        format_options: `quantize`'s `group_size`, `zero_point`, `scale_dtype`, `offset`, `table`
+            and `format_version`. Here scales are float16 by default. A budget keeps those that are
+            given.
     """
     given = format_options | {
         "bits": bits,
@@ -85,7 +86,7 @@ def quantize_call(
             raise TypeError(f"{op}: with calibration, kwargs must hold values; got abstract arrays")
     leaves = [
         Leaf(arrays[uses.paths[0]], uses)
-        for uses in find_uses(op, fun, params, args)
+        for uses in find_uses(op, fun, params, args, any_table=options.is_as_released)
         if not any(path in kept for path in uses.paths)
     ]
     for leaf in leaves:

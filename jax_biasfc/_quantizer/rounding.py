@@ -34,22 +34,33 @@ def quantize_leaves(
     for leaf in leaves:
         if leaf.uses.obstacle:
             reasons[leaf.path] = leaf.uses.obstacle
-        elif leaf.uses.is_looked_up and not _may_be_finite(leaf):
+        elif leaf.uses.is_looked_up and not (options.is_as_released or _may_be_finite(leaf)):
             reasons[leaf.path] = left.NOT_FINITE
         elif layouts := _smaller_layouts(options, leaf, formats(leaf.uses.is_looked_up)):
             choices[leaf] = layouts
         else:
             reasons[leaf.path] = left.TOO_SMALL
+    results = _rounded(options, choices, calibrate)
+    for leaf, q in results.items():
+        results[leaf] = q._converted(options.op, options.version_of(q._whole.format))
+    return results, reasons
+
+
+def _rounded(
+    options: Options,
+    choices: dict[Leaf, list[Layout]],
+    calibrate: Callable[[Sequence[Leaf]], Calibration] | None,
+) -> dict[Leaf, QuantizedWeights]:
     if not choices or (calibrate is None and options.bits_per_weight is None):
         zero_point = bool(options.format_options.get("zero_point"))
-        return nearest.rounded({leaf: own[0] for leaf, own in choices.items()}, zero_point), reasons
+        return nearest.rounded({leaf: own[0] for leaf, own in choices.items()}, zero_point)
     for leaf in choices:
         if not leaf.has_values:
             raise TypeError(
                 f"{options.op}: calibration and bits_per_weight need the weights' values; but "
                 f"{leaf.path!r} is abstract. bfc.load needs no target in the quantized formats."
             )
-    return _searched(options, choices, calibrate(list(choices)) if calibrate else None), reasons
+    return _searched(options, choices, calibrate(list(choices)) if calibrate else None)
 
 
 @jax.jit
@@ -66,6 +77,8 @@ def _smaller_layouts(options: Options, leaf: Leaf, formats: Sequence[Any]) -> li
     """Padding to whole panels and blocks makes a narrow matrix larger than its floats are."""
     dtype, rounds_x = leaf.array.dtype, options.quantize_activations
     layouts = dict.fromkeys(layout_for(leaf.uses, dtype, form, rounds_x) for form in formats)
+    if options.is_as_released:
+        return list(layouts)
     return [own for own in layouts if leaf.nbytes(own) < leaf.size * own.dtype.itemsize]
 
 

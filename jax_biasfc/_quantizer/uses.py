@@ -180,8 +180,13 @@ def watching(
     return run, arrays
 
 
-def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[LeafUsage]:
-    """How `fun(params, *args)` uses each matrix, of floats or quantized. Nothing is run."""
+def find_uses(
+    op: str, fun: Any, params: Any, args: Sequence[Any], *, any_table: bool = False
+) -> list[LeafUsage]:
+    """How `fun(params, *args)` uses each matrix, of floats or quantized. Nothing is run.
+
+    With `any_table`, whatever is looked up counts as an embedding.
+    """
     paths: dict[int, list[str]] = {}
     recorders: dict[int, _Recorder] = {}
     for path, leaf in leaves_by_path(params):
@@ -191,6 +196,8 @@ def find_uses(op: str, fun: Any, params: Any, args: Sequence[Any]) -> list[LeafU
     (run, arrays), walker = watching(op, fun, params, args, recorders), _KeepingWalker()
     jax.eval_shape(lambda arrays: run(arrays, walker), arrays)
     found = {key: recorder.uses(paths[key]) for key, recorder in recorders.items()}
+    if any_table:
+        return list(found.values())
 
     looked_up = {key for key, uses in found.items() if uses.summed and uses.is_looked_up}
     keys, inputs = list(map(id, arrays)), set(map(id, arguments.split(args)[1]))

@@ -1,8 +1,10 @@
 """`format_version` and `convert`: every version holds the same weights."""
 
 import copy
+import functools
 import pickle
 
+import equinox as eqx
 import formats
 import jax
 import jax.numpy as jnp
@@ -99,6 +101,32 @@ def test_convert_keeps_ties_and_other_leaves():
 def test_a_pickle_of_other_leaves_keeps_its_version():
     specs = jax.tree.map(lambda _: P("a"), abstract(format_version=1))
     assert jax.tree.flatten(pickle.loads(pickle.dumps(specs))) == jax.tree.flatten(specs)
+
+
+def test_a_target_has_the_leaves_and_the_versions_that_a_release_gave():
+    def versions(tree):
+        leaves = jax.tree.leaves(tree, is_leaf=lambda q: isinstance(q, bfc.QuantizedWeights))
+        return [q._whole.format.version if hasattr(q, "_whole") else None for q in leaves]
+
+    def model(params, ids):
+        return jnp.sin(params["angles"][ids]) @ params["head"]
+
+    params, ids = {"angles": W, "head": W[:64, :2]}, np.arange(3)
+    for options, expected in [
+        ({}, [None, None]),
+        ({"format_version": 2}, [2, 2]),
+        ({"format_version": 1, "scale_dtype": jnp.float32}, [1, 1]),
+    ]:
+        quantize = functools.partial(bfc.quantize_params, model, **options)
+        assert versions(jax.eval_shape(quantize, params, ids)) == expected
+
+    def layers(**options):
+        key = jax.random.key(0)
+        pair = eqx.nn.Embedding(16, 32, key=key), eqx.nn.Linear(32, 16, use_bias=False, key=key)
+        return bfc.equinox.quantize(pair, **options)
+
+    for bits, expected in [(5, [1, 2]), (4, [2, 2])]:
+        assert versions(eqx.filter_eval_shape(layers, bits=bits, format_version=2)) == expected
 
 
 def test_errors():

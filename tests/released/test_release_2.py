@@ -50,7 +50,7 @@ def model_class(library):
 
 
 def quantized(library, model, kind):
-    return bfc.convert(library.quantize(model, **KINDS[kind]), format_version=VERSIONS[kind])
+    return library.quantize(model, **KINDS[kind], format_version=VERSIONS[kind])
 
 
 def test_pickled_weights():
