@@ -157,6 +157,7 @@ def test_int8_activations_of_any_size(ops, rng):
 def test_derivatives_pass_straight_through_to_x_and_never_to_q(ops, rng, rounds_x):
     x, g = normal(rng, 3, 40), normal(rng, 3, 9)
     q = random_quantized(rng, 40, 9, quantize_activations=rounds_x)
+    q = bfc.convert(q, format_version=1)  # whose scales are floats, and could have a gradient
 
     def program(x, q, g):
         tangent = jax.jvp(lambda x: ops.fc(x, q), [x], [x])[1]
