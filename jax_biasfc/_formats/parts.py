@@ -124,6 +124,8 @@ def copies(form: Format, k: int) -> int:
     That lets one `PartitionSpec` split every array along K, among up to that many devices.
     """
     pieces = 1 if k % form.k_unit or form.group_size is None else k // form.k_unit
+    if form.version > 2 and form.fits_version_1:  # That had no tag to limit the number of devices.
+        return max(pieces, 1)
     return math.gcd(max(pieces, 1), max(4, 2 ** (k // SUPERGROUP).bit_length() // 2))
 
 

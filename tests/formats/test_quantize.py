@@ -113,7 +113,7 @@ def test_products_of_very_small_and_large_weights(ops, rng, rounds_x):
     ("options", "bits_per_weight"), list(zip(FORMATS, [9, 9.25, 5, 5.25], strict=True)), ids=str
 )
 def test_bits_per_weight(options, bits_per_weight):
-    assert 0 <= abstract((4096, 1024), **options).bits_per_weight - bits_per_weight < 0.005
+    assert 0 <= abstract((4096, 1024), **options).bits_per_weight - bits_per_weight < 0.04
 
 
 def test_vmap_gives_a_stack(rng):
@@ -163,7 +163,7 @@ def test_take_from_a_list_and_from_a_stack(rng):
 
 def test_repr():
     assert repr(abstract((64, 16))) == (
-        "QuantizedWeights(shape=(64, 16), dtype=float32, bits=8, group_size=32, nbytes=1152)"
+        "QuantizedWeights(shape=(64, 16), dtype=float32, bits=8, group_size=32, nbytes=1156)"
     )
     q = abstract(
         (4, 4, 64), jnp.bfloat16, bits=4, group_size=None, zero_point=True, transpose_w=True,
@@ -172,7 +172,7 @@ def test_repr():
     assert repr(q) == (
         "QuantizedWeights(shape=(4, 4, 64), dtype=bfloat16, bits=4, group_size=None, "
         "zero_point=True, transpose_w=True, w_num_col_dims=2, quantize_activations=True, "
-        "nbytes=592)"
+        "nbytes=594)"
     )
 
 

@@ -90,6 +90,13 @@ def test_convert_keeps_shardings(mode):
         assert leaf.sharding.is_equivalent_to(split._packed.codes.sharding, 3)
 
 
+def test_one_spec_splits_the_default_along_k_among_any_number_of_devices():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:3], "a")
+    split = jax.sharding.NamedSharding(mesh, P(None, "a"))
+    for leaf in jax.tree.leaves(jax.eval_shape(bfc.quantize, W[:96])):
+        assert 3 * split.shard_shape(leaf.shape)[1] == leaf.shape[1]
+
+
 def test_convert_keeps_ties_and_other_leaves():
     q = bfc.quantize(W, format_version=1)
     tree = bfc.convert({"a": q, "b": q, "transposed": q.T, "w": W, "step": 3})
