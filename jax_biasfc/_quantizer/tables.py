@@ -93,9 +93,10 @@ class _Follower:
         """One factor, without the tables that it holds if those only scale the other factor."""
         own, other = operands[side], operands[1 - side]
         mine, theirs = (mul.invars[i].aval for i in (side, 1 - side))
-        if own.tables == other.tables:  # It is a square, as in a norm.
-            return own
-        if own.has_activations or not theirs.shape or theirs.shape[-1] == 1:
+        if mul.invars[0] is mul.invars[1]:  # A square only measures the rows, as in a norm.
+            return _Flow(has_activations=own.has_activations)
+        is_vector = theirs.shape[-1:] not in ((), (1,))
+        if own.has_activations or own.tables == other.tables or not is_vector:
             return own
         is_lesser = mine.size < theirs.size or own.tables.isdisjoint(self.gathered)
         scales_rows = is_lesser and not other.tables.isdisjoint(self.gathered)
