@@ -4,7 +4,8 @@ import dataclasses
 import functools
 from typing import Any, Generic
 
-from jax_biasfc._frameworks import patches
+from jax_biasfc._frameworks import patches, weight_paths
+from jax_biasfc._frameworks.weight_paths import Matrix
 
 
 @functools.cache
@@ -56,6 +57,14 @@ class Swap:
         if watches_subclasses(type(layer), self.theirs):
             return "its class has an __init_subclass__, which a subclass of ours would run"
         return None
+
+    def needs_floats(self, layer: Any, weights: Any, matrix: Matrix) -> str | None:
+        """Why a layer that has no obstacle still cannot hold `weights` quantized."""
+        return (
+            patches.around(self.theirs, "__call__")
+            or patches.other_reader(layer, self.weights)
+            or weight_paths.unfit(weights, matrix)
+        )
 
     def faster_class(self, layer: Any) -> type:
         """The class for a layer that has no obstacle."""

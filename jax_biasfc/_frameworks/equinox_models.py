@@ -52,11 +52,6 @@ def accelerated(model: _Model) -> _Model:
     )
 
 
-def _children(node: Any) -> list[tuple[str, Any]]:
-    found = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    return [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in found if keys]
-
-
 def _shared_uses(shared: Any, path: tuple[str, ...]) -> Iterator[WeightPath]:
     """The ties of an `eqx.nn.Shared` show only once they are filled in."""
     filled, stored = shared(), set(map(id, jax.tree.leaves(shared.pytree)))
@@ -72,15 +67,10 @@ def uses(node: Any, path: tuple[str, ...] = (), holder: Any = None) -> Iterator[
         return
     swap, where = swap_for(node, _SWAPS), weight_paths.dotted(path)
     holder = node if isinstance(node, eqx.Module) or holder is None else holder
-    for name, child in _children(node):
+    for name, child in weight_paths.children(node):
         if swap and name == swap.weights:
             use = WeightPath(where, name, id(child), child, _MATRIX, swap.is_embedding)
-            reason = (
-                swap.obstacle(node)
-                or patches.around(swap.theirs, "__call__")
-                or patches.other_reader(node, name)
-                or weight_paths.unfit(child, _MATRIX)
-            )
+            reason = swap.obstacle(node) or swap.needs_floats(node, child, _MATRIX)
             yield use.pinned(reason) if reason else use
         elif isinstance(child, QuantizedWeights) or jax.tree_util.all_leaves([child]):
             reason = weight_paths.outside_our_layers(holder, name, child)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-import jax
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
@@ -52,8 +51,7 @@ def _children(node: Any) -> list[tuple[str, Any]]:
         return []
     if isinstance(node, dict):  # JAX would sort the keys, which may be of any types.
         return [(str(key), child) for key, child in node.items()]
-    found = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    return [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in found if keys]
+    return weight_paths.children(node)
 
 
 def _arrays(
@@ -102,12 +100,7 @@ def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> WeightP
         return use.pinned(f"its variable has its own {hook}")
     if wrapper := next((node for node in nodes if isinstance(node, _NORMALIZERS)), None):
         return use.pinned(f"a {type(wrapper).__name__} rescales it")
-    reason = (
-        _obstacle(swap, layer)
-        or patches.around(swap.theirs, "__call__")
-        or patches.other_reader(layer, name)
-        or weight_paths.unfit(weights, matrix)
-    )
+    reason = _obstacle(swap, layer) or swap.needs_floats(layer, weights, matrix)
     return use.pinned(reason) if reason else use
 
 
@@ -122,7 +115,7 @@ def uses(model: Any) -> list[WeightPath]:
 def kept_in_floats(model: Any) -> dict[str, str | None]:
     """The paths that tracing must leave alone, each with a reason if the user should hear of it."""
     kept: dict[str, str | None] = {}
-    for _, path, name, variable in _arrays((model,), ()):
+    for _, path, name, variable in arrays(model):
         where = weight_paths.dotted((*path, name))
         if isinstance(variable, (nnx.LoRAParam, *_NOT_WEIGHTS)):
             kept[where] = None

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jax_biasfc._formats.weights import QuantizedWeights
@@ -37,12 +38,18 @@ class WeightPath:
         return dotted(filter(None, (self.path, self.name)))
 
     def pinned(self, reason: str) -> "WeightPath":
-        """This use, kept in floats."""
+        """This path, with its array kept in floats."""
         return dataclasses.replace(self, matrix=None, reason=reason) if self.matrix else self
 
 
 def dotted(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
+
+
+def children(node: Any) -> list[tuple[str, Any]]:
+    """The nodes just below the root of a pytree, with their names."""
+    found = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in found if keys]
 
 
 def _is_float(weights: Any) -> bool:
