@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
 from jax_biasfc._frameworks import quantizing
-from jax_biasfc._quantizer.options import Options
 
 with extras.needing("equinox", __name__):
     from jax_biasfc._frameworks import equinox_layers, equinox_models
@@ -46,15 +45,9 @@ def quantize(
     """
     op = "equinox.quantize"
     equinox_models.check(op, model)
+    given = quantize_options | {"bits_per_weight": bits_per_weight}
     call = quantizing.model_call(op, model, example, method, calibration)
-    options = Options.checked(
-        op,
-        given=quantize_options | {"bits_per_weight": bits_per_weight},
-        calibration=calibration,
-        exclude=exclude,
-        embedding_bits=embedding_bits,
-        swaps_layers=call is None and bits_per_weight is None,
-    )
+    options = quantizing.options_for(op, call, calibration, exclude, embedding_bits, given)
     uses = list(equinox_models.uses(model))
     if options.swaps_layers:
         return equinox_models.installed(model, quantizing.by_layers(options, uses))

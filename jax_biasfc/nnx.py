@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from jax_biasfc._base import extras
 from jax_biasfc._frameworks import quantizing
-from jax_biasfc._quantizer.options import Options
 
 with extras.needing("flax", __name__):
     from jax_biasfc._frameworks import nnx_layers, nnx_models
@@ -59,15 +58,9 @@ def quantize(
     """
     op = "nnx.quantize"
     nnx_models.check(op, model)
+    given = quantize_options | {"bits_per_weight": bits_per_weight}
     call = quantizing.model_call(op, model, example, method, calibration)
-    options = Options.checked(
-        op,
-        given=quantize_options | {"bits_per_weight": bits_per_weight},
-        calibration=calibration,
-        exclude=exclude,
-        embedding_bits=embedding_bits,
-        swaps_layers=call is None and bits_per_weight is None,
-    )
+    options = quantizing.options_for(op, call, calibration, exclude, embedding_bits, given)
     if options.swaps_layers:
         model = nnx_models.accelerated(op, model)
         nnx_models.install(model, quantizing.by_layers(options, nnx_models.uses(model)))

@@ -42,6 +42,20 @@ def model_call(op: str, model: Any, example: Any, method: Any, calibration: Any)
     return Call(lambda model, *args: getattr(model, method)(*args), example or ())
 
 
+def options_for(
+    op: str, call: Call | None, calibration: Any, exclude: Any, embedding_bits: Any, given: Any
+) -> Options:
+    """For an NNX or Equinox model. With nothing to trace and no budget, its layers are swapped."""
+    return Options.checked(
+        op,
+        given=given,
+        calibration=calibration,
+        exclude=exclude,
+        embedding_bits=embedding_bits,
+        swaps_layers=call is None and given["bits_per_weight"] is None,
+    )
+
+
 def by_layers(
     options: Options, uses: Sequence[WeightPath], depth: int = 2
 ) -> dict[int, QuantizedWeights]:
