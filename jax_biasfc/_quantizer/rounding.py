@@ -20,6 +20,9 @@ from jax_biasfc._quantizer.options import Options
 # A few huge inputs, as GPT-2's output layer has, drown the others in their blocks of rounded x.
 # This is about three times the squared error of 4-bit weights. Each further bit quarters it.
 _MOST_X_NOISE = 0.02
+# An error of 3% of a typical input drowns nothing. Without this floor, over half of GPT-2's layers
+# would give up their integer kernels at 8 bits.
+_HARMLESS_X_NOISE = 1e-3
 
 
 def quantize_leaves(
@@ -113,7 +116,7 @@ def _fitted(
         for (leaf, number), metric in metrics:
             if number == 0:
                 writer, layout = Writer(leaf, layouts[leaf]), layouts[leaf]
-            if metric.x_noise > _MOST_X_NOISE / 4 ** (layout.bits - 4):
+            if metric.x_noise > max(_MOST_X_NOISE / 4 ** (layout.bits - 4), _HARMLESS_X_NOISE):
                 layout = dataclasses.replace(layout, quantize_activations=False)
             for columns in feedback.rounded(leaf, number, metric, layout.format):
                 writer.add(columns)
