@@ -202,7 +202,7 @@ def test_a_sharded_model_is_restored_in_shards(mode, tmp_path):
         graph, abstract = nnx.get_abstract_model(make, mesh)
         restored = nnx.merge(graph, checkpointer.restore(tmp_path / "model", abstract))
     assert_close(restored.kernel.get_value(), small.kernel.get_value())
-    assert [a.sharding.spec for a in jax.tree.leaves(restored.kernel)] == [P("b", "a")] * 2
+    assert [a.sharding.spec for a in jax.tree.leaves(restored.kernel)] == [P("b", "a")] * 3
 
 
 @pytest.mark.parametrize(
