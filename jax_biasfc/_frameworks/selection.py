@@ -16,7 +16,8 @@ def select(
     tied = collections.defaultdict(list)
     for use in uses:
         tied[use.key].append(use)
-    chosen, reasons = {}, {}
+    chosen: dict[int, Leaf] = {}
+    reasons: dict[str, str] = {}
     for key, group in tied.items():
         if any(use.full_path in excluded for use in group):
             continue

@@ -34,14 +34,13 @@ _SMALL_MATRIX, _LARGE_STACK = 1 << 15, 1 << 20  # weights
 _STEPS = 64  # through such a stack, each of which needs 4 times its share of it in temporaries
 
 
-def rounded(layouts: Mapping[Leaf, Layout], zero_point: bool) -> dict[Leaf, QuantizedWeights]:
-    """`zero_point` is for version 1, whose formats do not say."""
+def rounded(layouts: Mapping[Leaf, Layout]) -> dict[Leaf, QuantizedWeights]:
     flat = {leaf: layout for leaf, layout in layouts.items() if _suits_host(leaf, layout)}
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         packed = zip(flat, pool.map(_on_host, flat, flat.values()), strict=True)
         done = {leaf: placed(q, leaf) for leaf, q in packed}
     return {
-        leaf: done[leaf] if leaf in done else _on_device(leaf, layout, zero_point)
+        leaf: done[leaf] if leaf in done else _on_device(leaf, layout)
         for leaf, layout in layouts.items()
     }
 
@@ -52,7 +51,7 @@ def placed(q: QuantizedWeights, leaf: Leaf) -> QuantizedWeights:
         return jax.device_put(q)
     if len(leaf.array.devices()) == 1:
         return jax.device_put(q, *leaf.array.devices())
-    nearest = _on_device(leaf, q._whole, q._whole.format.zero_point)
+    nearest = _on_device(leaf, q._whole)
     return jax.device_put(q, jax.tree.map(lambda a: a.sharding, nearest))
 
 
@@ -60,7 +59,7 @@ def _suits_host(leaf: Leaf, layout: Layout) -> bool:
     array, form = leaf.array, layout.format
     if not leaf.has_values or policy.default_platform() != "cpu":
         return False
-    is_flat = form.group_size is not None and not form.has_supergroups and form.version > 1
+    is_flat = form.group_size is not None and not form.has_supergroups
     return (
         is_flat
         and parts.round_up(leaf.k, form.k_unit) <= _TILE
@@ -105,8 +104,8 @@ def _on_host(leaf: Leaf, layout: Layout) -> QuantizedWeights:
     return QuantizedWeights(writer.packed, layout)
 
 
-def _on_device(leaf: Leaf, layout: Layout, zero_point: bool) -> QuantizedWeights:
-    fun: Any = functools.partial(_round, layout=layout, zero_point=zero_point)
+def _on_device(leaf: Leaf, layout: Layout) -> QuantizedWeights:
+    fun: Any = functools.partial(_round, layout=layout, zero_point=layout.format.zero_point)
     for _ in leaf.stack_shape(layout):
         fun = jax.vmap(fun)
     is_of_many_small = math.prod(layout.shape) <= _SMALL_MATRIX and leaf.size >= _LARGE_STACK

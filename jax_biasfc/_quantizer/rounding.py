@@ -55,8 +55,7 @@ def _rounded(
     calibrate: Callable[[Sequence[Leaf]], Calibration] | None,
 ) -> dict[Leaf, QuantizedWeights]:
     if not choices or (calibrate is None and options.bits_per_weight is None):
-        zero_point = bool(options.format_options.get("zero_point"))
-        return nearest.rounded({leaf: own[0] for leaf, own in choices.items()}, zero_point)
+        return nearest.rounded({leaf: own[0] for leaf, own in choices.items()})
     for leaf in choices:
         if not leaf.has_values:
             raise TypeError(

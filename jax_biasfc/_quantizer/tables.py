@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_biasfc._base import call_eqns, jax_compat
+from jax_biasfc._base import call_eqns, equations, jax_compat
 from jax_biasfc._primitive.product import dots_saveable
 
 _CALLS = frozenset(
@@ -92,7 +92,7 @@ class _Follower:
     def _unless_scale(self, mul: JaxprEqn, operands: list[_Flow], side: int) -> _Flow:
         """One factor, without the tables that it holds if those only scale the other factor."""
         own, other = operands[side], operands[1 - side]
-        mine, theirs = (mul.invars[i].aval for i in (side, 1 - side))
+        mine, theirs = (equations.avals_of(mul)[i] for i in (side, 1 - side))
         if mul.invars[0] is mul.invars[1]:  # A square only measures the rows, as in a norm.
             return _Flow(has_activations=own.has_activations)
         is_vector = theirs.shape[-1:] not in ((), (1,))
