@@ -101,12 +101,12 @@ def test_quantize_matches_the_rounded_weights_and_is_restored(tmp_path):
     small = make()
     embed, head = small.tied()
     assert embed.weight.bits == head.weight.bits == 8 and small.layers[1].weight.bits == 4
-    assert sum(leaf.dtype == jnp.int32 for leaf in jax.tree.leaves(run(small)[1])) == 2
     assert all(isinstance(small.layers[i].weight, jax.Array) for i in (0, 2))
 
     def is_quantized(node):
         return isinstance(node, bfc.QuantizedWeights)
 
+    assert sum(map(is_quantized, jax.tree.leaves(small, is_quantized))) == 2  # The tie is one.
     leaves = [
         q.dequantize() if is_quantized(q) else q for q in jax.tree.leaves(small, is_quantized)
     ]
