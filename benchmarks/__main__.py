@@ -6,6 +6,7 @@ import sys
 # Each command's module, and what it measures.
 COMMANDS = {
     "programs": ("programs.__main__", "training, loops and samplers, beside jax.jit and PyTorch"),
+    "images": ("images.__main__", "image and sound models, beside ONNX Runtime and PyTorch"),
     "ops": ("ops.__main__", "single ops, beside four peers"),
     "ops gpu": ("ops.gpu", "the CUDA kernels, beside XLA and PyTorch"),
     "models": ("models.language_models", "GPT-2 and a Llama, beside plain JAX"),

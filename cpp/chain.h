@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "convolution.h"
 #include "problems.h"
 #include "row_program.h"
 
@@ -23,14 +24,19 @@ struct ReadAhead {
 // A target joins chains if its problem is one of these.
 // clang-format off
 using ChainProblem = std::variant<
+    Convolution,
     DenseProduct,
     Int8Product,
     InterleavedProduct,
+    MaxPool,
+    MaxPoolGradient,
+    QuantizedConvolution,
     QuantizedProduct,
     ReadAhead,
     RowProgram,
     RowUpdate,
     ScaledProduct,
+    WeightGradient,
     ZeroPointProduct>;
 // clang-format on
 

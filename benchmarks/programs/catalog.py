@@ -24,6 +24,7 @@ LIBRARIES = {
     "plain": (),
     "optax": ("optax",),
     "linen": ("flax.linen", "optax"),
+    "convolutions": ("flax.linen", "optax"),
     "nnx": ("flax.nnx", "optax"),
     "equinox": ("equinox", "optax"),
     "keras": ("keras",),
@@ -97,6 +98,12 @@ PROGRAMS = {
     ),
     "train-transformer-256x4-bf16": Program(
         "training", "linen.train_transformer", 256, 4, dtype=BF16
+    ),
+    "train-cnn-64": Program("training", "convolutions.train", "plain", 64),
+    "train-cnn-64-scan": Program("training", "convolutions.train", "plain", 64, scanned=True),
+    "train-depthwise-64": Program("training", "convolutions.train", "depthwise", 64),
+    "train-depthwise-64-scan": Program(
+        "training", "convolutions.train", "depthwise", 64, scanned=True
     ),
     "fit-mlp-256x64": Program("training", "keras.fit_mlp", 256, 64),
     "fit-lstm-128x32": Program("training", "keras.fit_lstm", 128, 32),

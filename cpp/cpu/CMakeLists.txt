@@ -4,6 +4,9 @@ find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
   cores.cc huge_pages.cc memory.cc plan.cc read_ahead.cc run_cache.cc run_chain.cc
   run_channelwise.cc run_product.cc shared_matrices.cc targets.cc threads.cc)
+target_sources(bfc_cpu PRIVATE
+  boxes.cc convolution_plan.cc convolution_weights.cc run_convolution.cc run_window_gradients.cc
+  winograd.cc)
 target_link_libraries(bfc_cpu PUBLIC bfc_common Threads::Threads)
 
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)
@@ -60,6 +63,7 @@ function(bfc_target name architecture extends own header tuning)
   add_library(bfc_${name} OBJECT kernels/table.cc)
   if(name STREQUAL integers_isa)
     target_sources(bfc_${name} PRIVATE kernels/int8_product.cc kernels/quantized_product.cc)
+    target_sources(bfc_${name} PRIVATE kernels/quantized_convolution.cc)
   endif()
   if(name STREQUAL dense_isa)
     target_sources(bfc_${name} PRIVATE kernels/float_product.cc)
@@ -68,6 +72,7 @@ function(bfc_target name architecture extends own header tuning)
     target_sources(bfc_${name} PRIVATE
       kernels/channelwise.cc kernels/interleaved_product.cc kernels/row_program.cc
       kernels/scaled_product.cc kernels/tiny_product.cc)
+    target_sources(bfc_${name} PRIVATE kernels/convolution.cc kernels/winograd.cc)
   endif()
   target_link_libraries(bfc_${name} PRIVATE bfc_common)
   target_compile_definitions(bfc_${name} PRIVATE

@@ -13,6 +13,11 @@
 
 namespace bfc::cpu {
 
+// These are in window_kernels.h.
+struct WindowKernels;
+struct QuantizedWindowKernels;
+struct WinogradKernels;
+
 struct Kernels {
   const char* name;
   // `rows` is the most that a block will have.
@@ -30,6 +35,9 @@ struct Kernels {
   // Writes the sum for each channel that the patch touches into `sums`, indexed by channel.
   void (*channel_sum)(const ChannelSum&, const Patch&, void* sums);
   void (*rows)(const RowProgram&, const RowTile&, void* scratch);
+  const WindowKernels* windows;
+  const QuantizedWindowKernels* quantized_windows;
+  const WinogradKernels* winograd;
 };
 
 }  // namespace bfc::cpu

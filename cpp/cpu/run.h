@@ -22,6 +22,11 @@ void Run(const QuantizedProduct&, const Kernels&, Pool&);
 void Run(const Channelwise&, const Kernels&, Pool&);
 void Run(const ChannelSum&, const Kernels&, Pool&);
 void Run(const RowUpdate&, const Kernels&, Pool&);
+void Run(const Convolution&, const Kernels&, Pool&);
+void Run(const QuantizedConvolution&, const Kernels&, Pool&);
+void Run(const WeightGradient&, const Kernels&, Pool&);
+void Run(const MaxPool&, const Kernels&, Pool&);
+void Run(const MaxPoolGradient&, const Kernels&, Pool&);
 void Run(const RowProgram&, const Kernels&, Pool&);
 void Run(const Chain&, const Kernels&, Pool&);
 

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "ffi/arguments.h"
+#include "ffi/images.h"
 
 namespace bfc::ffi {
 
@@ -40,6 +41,16 @@ void ForEachTarget(Visit visit) {
   visit(Target<CheckBiasGrad>{"bias_grad", "g sums"});
   visit(Target<CheckAxpyGrad>{"axpy_grad", "g x scale sums dx"});
   visit(Target<CheckSetRows>{"set_rows", "array index values out"});
+  visit(Target<CheckConvolution>{
+      "convolution", "x w scale bias residual gate out windows w_strides groups activation"});
+  visit(Target<CheckQuantizedConvolution>{
+      "quantized_convolution",
+      "x w w_scale w_zero_point w_offset w_block_scale w_block_offset w_exponent scale bias "
+      "residual gate out windows w_strides groups activation packing table unsigned_codes "
+      "group_size quantize_x"});
+  visit(Target<CheckWeightGradient>{"weight_gradient", "x g out windows groups"});
+  visit(Target<CheckMaxPool>{"max_pool", "x out windows padding"});
+  visit(Target<CheckMaxPoolGradient>{"max_pool_gradient", "x g out windows"});
 }
 
 template <class Problem, class... Arguments>

@@ -44,6 +44,7 @@ void SweepInt8(Checker&);
 void SweepQuantized(Checker&);
 void SweepChannelwise(Checker&);
 void SweepCache(Checker&);
+void SweepConvolutions(Checker&);
 void SweepRows(Checker&);
 void SweepScaled(Checker&);
 void SweepValues(Checker&);

@@ -60,7 +60,8 @@ int main(int argc, char** argv) {
         using Kind = std::decay_t<decltype(p)>;
         if (own == "dense") return std::is_same_v<DenseProduct, Kind>;
         return own == "all" || std::is_base_of_v<Int8Product, Kind> ||
-               std::is_base_of_v<QuantizedProduct, Kind>;
+               std::is_base_of_v<QuantizedProduct, Kind> ||
+               std::is_same_v<QuantizedConvolution, Kind>;
       };
       if (!std::visit(is_own, problem)) return false;
       pool.set_size(kThreads[variant]);

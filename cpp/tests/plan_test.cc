@@ -9,6 +9,7 @@
 
 #include "cpu/targets.h"
 #include "cpu/threads.h"
+#include "tests/convolution_plans.h"
 
 namespace bfc::cpu {
 namespace {
@@ -108,6 +109,7 @@ int main() {
   for (const Target& target : Targets()) {
     if (!target.kernels) continue;
     for (const Layer layer : kLayers) CheckLayer(*target.kernels, layer);
+    failures += CheckConvolutionPlans(*target.kernels, kThreads);
   }
   std::printf(
       "%d plans, %d failed. %d had too few tasks for their threads. In the rest, the busiest "

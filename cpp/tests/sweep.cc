@@ -10,9 +10,22 @@ namespace bfc::tests {
 namespace {
 
 // In the order of `Problem`.
-constexpr const char* kKinds[] = {"dense",        "int8",        "zero-point", "quantized",
-                                  "quantized-v2", "channelwise", "sum",        "interleaved",
-                                  "scaled",       "update",      "rows"};
+constexpr const char* kKinds[] = {"dense",
+                                  "int8",
+                                  "zero-point",
+                                  "quantized",
+                                  "quantized-v2",
+                                  "channelwise",
+                                  "sum",
+                                  "interleaved",
+                                  "scaled",
+                                  "update",
+                                  "rows",
+                                  "convolution",
+                                  "quantized-convolution",
+                                  "weight-gradient",
+                                  "max-pool",
+                                  "max-pool-gradient"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -37,6 +50,13 @@ struct Describer {
     (*this)(static_cast<const Product&>(p));
     text << " bits=" << p.bits << " unsigned=" << p.unsigned_codes << " scale=" << Name(p.scale)
          << " scale_columns=" << p.scale_columns << " zero_point=" << Name(p.zero_point);
+  }
+  void operator()(const Windows& p) const {
+    text << " groups=" << p.groups << " channels=" << p.channels << " columns=" << p.columns;
+    for (const auto& [inputs, outputs, taps, stride, dilation, input_dilation, padding] : p.axes) {
+      text << " [" << inputs << " to " << outputs << " taps=" << taps << " stride=" << stride
+           << " dilations=" << dilation << "," << input_dilation << " padding=" << padding << "]";
+    }
   }
   void operator()(const RowUpdate& p) const {
     text << " rows=" << p.rows << " row_bytes=" << p.row_bytes << " count=" << p.count;
@@ -175,7 +195,7 @@ bool Sweep(const std::vector<Backend>& backends, const Options& options) {
     std::printf("One case in %d, with --seed %u\n", options.one_in, options.seed);
   }
   for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise,
-                    SweepCache, SweepScaled, SweepRows}) {
+                    SweepCache, SweepScaled, SweepRows, SweepConvolutions}) {
     part(checker);
   }
   return checker.Report();

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "convolution.h"
 #include "problems.h"
 #include "row_program.h"
 
@@ -16,7 +17,8 @@ namespace bfc::tests {
 
 using Problem =
     std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct, QuantizedProductV2,
-                 Channelwise, ChannelSum, InterleavedProduct, ScaledProduct, RowUpdate, RowProgram>;
+                 Channelwise, ChannelSum, InterleavedProduct, ScaledProduct, RowUpdate, RowProgram,
+                 Convolution, QuantizedConvolution, WeightGradient, MaxPool, MaxPoolGradient>;
 
 struct Backend {
   std::string name;

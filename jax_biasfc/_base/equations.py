@@ -25,6 +25,7 @@ def _known(
     return every | dict.fromkeys(unset.split(), lambda value: value is None) | tests
 
 
+_WINDOWS = "window_dimensions window_strides padding"
 _INDEXING = "dimension_numbers indices_are_sorted unique_indices out_sharding"
 # The parameters of each primitive that a pattern or a chain reads, in any supported version of JAX.
 # A result's type, shape and sharding are read from its abstract value.
@@ -59,6 +60,10 @@ _GROUPS = {
         "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count "
         "batch_group_count precision preferred_element_type out_sharding"
     ),
+    "reduce_window_sum reduce_window_max": _known(f"{_WINDOWS} base_dilation window_dilation"),
+    "select_and_scatter_add": _known(_WINDOWS, select_prim=lambda test: test is lax.ge_p),
+    "pad": _known("padding_config"),
+    "rev": _known("dimensions"),
     "ragged_dot": _known(
         "ragged_dot_dimension_numbers precision preferred_element_type out_sharding",
         unset="group_offset",

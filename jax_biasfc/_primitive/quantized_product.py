@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
 from jax import Array, lax
 
 from jax_biasfc._base import axes, dtypes
@@ -20,6 +19,22 @@ from jax_biasfc._runtime.policy import ProductWork
 
 # The operand that holds each part of the weights, in the order of the custom call.
 _OPERANDS = {"codes": "w"} | {name: f"w_{name}" for name in parts.SCALING}
+
+
+def kernel_arguments(arrays: Operands, form: Format) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The operands and the attributes by which a custom call gets weights of any format."""
+    operands = {}
+    for name, array in arrays.items():
+        # The sums are float32 in any case, and a user may have cast the scales to anything.
+        types = (FLOAT32,) if form.fits_version_1 and name in _OPERANDS.values() else SCALE_TYPES
+        is_cast = array is not None and dtypes.is_float(array.dtype) and array.dtype not in types
+        operands[name] = array.astype(FLOAT32) if is_cast else array
+    return operands, {
+        "packing": form.packing.number,
+        "table": form.table or [0] * 16,
+        "unsigned_codes": form.unsigned,
+        "group_size": form.group_size or 0,
+    }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,29 +105,13 @@ class QuantizedProduct(Product):
         return {name: operands[name] for name in self.present(self.WEIGHTS)}
 
     def kernel(self, flat: Operands, shape: list[int], transposed: bool) -> Array:
-        form, is_first = self.format, self.target == "quantized"
-
-        def readable(name: str) -> Array | None:
-            """The sums are float32 in any case, and a user may have cast the scales to anything."""
-            array = flat.get(name)
-            types = (FLOAT32,) if is_first and name in self.WEIGHTS else SCALE_TYPES
-            if array is not None and dtypes.is_float(array.dtype) and array.dtype not in types:
-                return array.astype(FLOAT32)
-            return array
-
-        attributes: dict[str, Any] = {"bits": np.int32(form.bits)}
-        if not is_first:
-            attributes = {
-                "packing": np.int32(form.packing.number),
-                "table": np.array(form.table or [0] * 16, np.int8),
-                "unsigned_codes": form.unsigned,
-            }
-        weights = self.WEIGHTS[:3] if is_first else self.WEIGHTS
+        operands, attributes = kernel_arguments(flat, self.format)
+        if self.target == "quantized":
+            attributes = {"bits": self.bits, "group_size": attributes["group_size"]}
         return ffi.call(
             self.target,
-            {name: readable(name) for name in ("x", *weights, "index", "b")},
+            operands,
             [(shape, self.dtype)],
-            group_size=np.int64(form.group_size or 0),
             sum_over_n=not transposed,
             quantize_x=self.quantize_activations,
             activation=ffi.activation_code(self.activation),

@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Mapping
 
 UNUSED = "the traced call does not use it"
-NEEDED_WHOLE = "the model needs it whole, as a convolution or a sum does"
+NEEDED_WHOLE = "the model needs it whole, as a sum does"
 SUMMED_IN_PART = "its uses sum over a part of an axis, or over different axes"
 VECTORS = "it is a stack of vectors, such as biases"
+DEPTHWISE = "it is the kernel of a depthwise convolution"
 NO_EMBEDDING = "it is looked up as a mask or a table of angles is, and not as an embedding"
 NOT_FINITE = "it is looked up, and holds infinity or NaN, as a mask does"
 TOO_SMALL = "it would not shrink"
@@ -30,7 +31,8 @@ def listed(reasons: Mapping[str, str]) -> str:
 
 def warn(op: str, reasons: Mapping[str, str], advice: str = "", depth: int = 1) -> None:
     """`depth` counts our functions between this one and the user's code."""
-    if reasons:
+    # Those are tiny, and are left whatever the user does.
+    if reasons := {path: reason for path, reason in reasons.items() if reason != DEPTHWISE}:
         warnings.warn(
             f"{op} left these matrices as they were. Name them in `exclude` if that is what you "
             f"want.{advice}{listed(reasons)}",

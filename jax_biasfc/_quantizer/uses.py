@@ -25,7 +25,9 @@ _FEWEST_TABLE_ROWS = 256
 
 @dataclasses.dataclass(frozen=True)
 class LeafUsage:
-    """How a function uses one leaf. Axes are the leaf's own, in rising order."""
+    """How a function uses one leaf. Axes are the leaf's own, in rising order, except that a
+    convolution's input channels come last.
+    """
 
     paths: tuple[str, ...]  # dotted; there are several if one array is at several places
     shape: tuple[int, ...]
@@ -54,13 +56,13 @@ def _covered(view: View, cuts: Sequence[int]) -> tuple[set[int], set[int]]:
 
 def _summed_axes(view: View, roles: str) -> tuple[int, ...] | None:
     """`None` if the product sums over only a part of some axis."""
-    cuts = [i for i, role in enumerate(roles) if role == "k"]
+    cuts = [i for i, role in enumerate(roles) if role in "tk"]
     whole, touched = _covered(view, cuts)
-    return (
-        tuple(sorted(whole))
-        if whole == touched and all(view.cuts[i].is_whole for i in cuts)
-        else None
-    )
+    if whole != touched or not all(view.cuts[i].is_whole for i in cuts):
+        return None
+    # With the window first, K has each pixel's channels in one run, which int8 kernels need.
+    window = _covered(view, [i for i in cuts if roles[i] == "t"])[0]
+    return (*sorted(window), *sorted(whole - window))
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,12 +73,14 @@ class _Recorder:
     indexed: set[int] = dataclasses.field(default_factory=set)
     is_gathered: bool = False
     is_whole: bool = False
+    is_depthwise: bool = False
 
     def _note_stack(self, view: View, batch: Sequence[int] = ()) -> None:
         picked = [i for i, cut in enumerate(view.cuts) if cut.size == 1]
         self.stack |= _covered(view, [*picked, *batch])[0]
 
     def product(self, view: View, roles: str, x: Array) -> None:
+        self.is_depthwise |= "t" in roles and "n" not in roles
         self.products.append(_summed_axes(view, roles))
         self._note_stack(view, [i for i, role in enumerate(roles) if role == "g"])
 
@@ -107,7 +111,7 @@ class _Recorder:
         if self.is_whole:
             return left.NEEDED_WHOLE
         if self.products:
-            return left.SUMMED_IN_PART
+            return left.DEPTHWISE if self.is_depthwise else left.SUMMED_IN_PART
         if self.is_gathered:
             return left.NO_EMBEDDING
         return left.VECTORS if self.indexed else left.UNUSED

@@ -32,6 +32,10 @@ class Watcher(Protocol):
 
         `x` has the cuts of "g" as axes, then one axis of rows, and then the cuts of "k". A function
         that is returned is applied to the product's result.
+
+        A convolution's taps are summed too, and have "t". In `x` they come before those of "k",
+        and the rows are a sample of its windows. A depthwise one has "g" for its outputs, and its
+        `x` has no axes for those.
         """
 
     def lookup(self, view: View, cuts: Sequence[int], is_slice: bool) -> None:

@@ -33,6 +33,10 @@ class Kernel:
         }
 
 
+_EPILOGUE = ("scale", "bias", "residual", "gate")
+_WINDOWS = {"windows": "int64[]"}
+_CONVOLUTION = _WINDOWS | {"w_strides": "int64[]", "groups": "int64", "activation": "int32"}
+
 KERNELS = {
     "dense": Kernel(
         operands=("x", "w", "index", "b"),
@@ -97,4 +101,29 @@ KERNELS = {
     "bias_grad": Kernel(operands=("g",), results=("sums",), joins_chains=False),
     "axpy_grad": Kernel(operands=("g", "x", "scale"), results=("sums", "dx"), joins_chains=False),
     "set_rows": Kernel(operands=("array", "index", "values")),
+    "convolution": Kernel(
+        operands=("x", "w", *_EPILOGUE), attributes=_CONVOLUTION, is_stored=False
+    ),
+    "quantized_convolution": Kernel(
+        operands=(
+            *("x", "w", "w_scale", "w_zero_point", "w_offset"),
+            *("w_block_scale", "w_block_offset", "w_exponent", *_EPILOGUE),
+        ),
+        attributes={
+            **_CONVOLUTION,
+            "packing": "int32",
+            "table": "int8[]",
+            "unsigned_codes": "bool",
+            "group_size": "int64",
+            "quantize_x": "bool",
+        },
+        is_stored=False,
+    ),
+    "weight_gradient": Kernel(
+        operands=("x", "g"), attributes=_WINDOWS | {"groups": "int64"}, is_stored=False
+    ),
+    "max_pool": Kernel(
+        operands=("x",), attributes=_WINDOWS | {"padding": "float32"}, is_stored=False
+    ),
+    "max_pool_gradient": Kernel(operands=("x", "g"), attributes=_WINDOWS, is_stored=False),
 }

@@ -143,11 +143,11 @@ def test_no_matrix_is_left_in_silence():
         small = bfc.nnx.quantize(model, example=(x,), method="run")
     assert caught[0].filename == __file__
     assert str(caught[0].message).splitlines()[1:] == [
-        "  'conv.kernel': the model needs it whole, as a convolution or a sum does",
         "  'hooked': its variable has its own get_value",
         "  'unused.kernel': the traced call does not use it",
     ]
     np.testing.assert_array_equal(small.run(x), small.seen.get_value())
+    assert is_packed(small.conv.kernel.get_value())
     assert not hasattr(model, "seen") and not is_packed(model.used.kernel.get_value())
 
 

@@ -130,8 +130,8 @@ def test_mixed_precision_and_exclude():
 
 
 def test_what_is_left_or_refused():
-    model = keras.Sequential([layers.Conv1D(32, 2, kernel_initializer="ones"), layers.Dense(32)])
-    with pytest.warns(UserWarning, match=r"'layers\.0\.kernel': the model needs it whole") as got:
+    model = keras.Sequential([layers.PReLU(), layers.Conv1D(32, 2, kernel_initializer="ones")])
+    with pytest.warns(UserWarning, match=r"'layers\.0\.alpha': the model needs it whole") as got:
         bfc.keras.quantize(model, np.ones((1, 2, 32)), bits=4)
     assert got[0].filename == __file__
     with pytest.raises(ValueError, match=r"keras\.quantize: exclude holds 'absent'"):

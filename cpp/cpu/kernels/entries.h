@@ -17,6 +17,7 @@ namespace bfc::cpu::BFC_INTEGER_ISA {
 
 ProductKernel ChooseInt8(const ZeroPointProduct&, int64_t rows);
 ProductKernel ChooseQuantized(const QuantizedProduct&, int64_t rows);
+extern const QuantizedWindowKernels kQuantizedWindowKernels;
 
 }  // namespace bfc::cpu::BFC_INTEGER_ISA
 
@@ -34,5 +35,7 @@ void InterleavedBlock(const InterleavedProduct&, const Block&, float* sums);
 void MapChannels(const Channelwise&, int64_t begin, int64_t end);
 void SumChannels(const ChannelSum&, const Patch&, void* sums);
 void RunRowTile(const RowProgram&, const RowTile&, void* scratch);
+extern const WindowKernels kWindowKernels;
+extern const WinogradKernels kWinogradKernels;
 
 }  // namespace bfc::cpu::BFC_FLOAT_ISA

@@ -17,6 +17,9 @@ const Kernels kKernels = {
     .channelwise = MapChannels,
     .channel_sum = SumChannels,
     .rows = RunRowTile,
+    .windows = &kWindowKernels,
+    .quantized_windows = &kQuantizedWindowKernels,
+    .winograd = &kWinogradKernels,
 };
 
 }  // namespace bfc::cpu::BFC_ISA

@@ -3,7 +3,16 @@
 from typing import Any
 
 from jax_biasfc._rewrite.pattern import Pattern
-from jax_biasfc._rewrite.patterns import caches, calls, dense, experts, integers, lookups, scaled
+from jax_biasfc._rewrite.patterns import (
+    caches,
+    calls,
+    convolutions,
+    dense,
+    experts,
+    integers,
+    lookups,
+    scaled,
+)
 
 PATTERNS: tuple[Pattern[Any], ...] = (
     experts.GATHERED,
@@ -12,6 +21,7 @@ PATTERNS: tuple[Pattern[Any], ...] = (
     integers.PATTERN,
     dense.PATTERN,
     experts.RAGGED,
+    convolutions.PATTERN,
     calls.PATTERN,
     lookups.PATTERN,
     caches.UPDATES,

@@ -1,0 +1,1 @@
+"""Image and sound models under `accelerate`, beside `jax.jit`, ONNX Runtime and PyTorch."""
