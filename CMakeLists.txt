@@ -38,7 +38,8 @@ if(JAX_BIASFC_PYTHON)
     COMMAND ${Python_EXECUTABLE} -c "import jaxlib.version as v; print(v.__version__)"
     OUTPUT_VARIABLE jaxlib_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-  add_library(bfc_ffi STATIC cpp/ffi/arguments.cc cpp/ffi/chains.cc cpp/ffi/images.cc)
+  add_library(bfc_ffi STATIC
+    cpp/ffi/arguments.cc cpp/ffi/attention_arguments.cc cpp/ffi/chains.cc cpp/ffi/images.cc)
   target_include_directories(bfc_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
   target_link_libraries(bfc_ffi PUBLIC bfc_common)
   target_compile_definitions(bfc_ffi INTERFACE BFC_JAXLIB_VERSION="${jaxlib_version}")

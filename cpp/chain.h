@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "attention.h"
 #include "convolution.h"
 #include "problems.h"
 #include "row_program.h"
@@ -24,6 +25,8 @@ struct ReadAhead {
 // A target joins chains if its problem is one of these.
 // clang-format off
 using ChainProblem = std::variant<
+    Attention,
+    AttentionGradient,
     Convolution,
     DenseProduct,
     Int8Product,

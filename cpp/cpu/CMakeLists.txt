@@ -2,6 +2,7 @@
 
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
+  attention_plan.cc run_attention.cc
   cores.cc huge_pages.cc memory.cc plan.cc read_ahead.cc run_cache.cc run_chain.cc
   run_channelwise.cc run_product.cc shared_matrices.cc targets.cc threads.cc)
 target_sources(bfc_cpu PRIVATE
@@ -70,6 +71,8 @@ function(bfc_target name architecture extends own header tuning)
   endif()
   if(name STREQUAL floats_isa)
     target_sources(bfc_${name} PRIVATE
+      kernels/attention.cc kernels/attention_few_rows.cc kernels/attention_many_rows.cc
+      kernels/attention_masks.cc
       kernels/channelwise.cc kernels/interleaved_product.cc kernels/row_program.cc
       kernels/scaled_product.cc kernels/tiny_product.cc)
     target_sources(bfc_${name} PRIVATE kernels/convolution.cc kernels/winograd.cc)

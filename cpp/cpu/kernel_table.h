@@ -17,6 +17,7 @@ namespace bfc::cpu {
 struct WindowKernels;
 struct QuantizedWindowKernels;
 struct WinogradKernels;
+struct AttentionKernels;  // in attention_table.h
 
 struct Kernels {
   const char* name;
@@ -38,6 +39,7 @@ struct Kernels {
   const WindowKernels* windows;
   const QuantizedWindowKernels* quantized_windows;
   const WinogradKernels* winograd;
+  const AttentionKernels* attention;
 };
 
 }  // namespace bfc::cpu

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "attention.h"
 #include "chain.h"
 #include "cpu/kernel_table.h"
 #include "cpu/threads.h"
@@ -27,6 +28,8 @@ void Run(const QuantizedConvolution&, const Kernels&, Pool&);
 void Run(const WeightGradient&, const Kernels&, Pool&);
 void Run(const MaxPool&, const Kernels&, Pool&);
 void Run(const MaxPoolGradient&, const Kernels&, Pool&);
+void Run(const Attention&, const Kernels&, Pool&);
+void Run(const AttentionGradient&, const Kernels&, Pool&);
 void Run(const RowProgram&, const Kernels&, Pool&);
 void Run(const Chain&, const Kernels&, Pool&);
 

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "ffi/arguments.h"
+#include "ffi/attention_arguments.h"
 #include "ffi/images.h"
 
 namespace bfc::ffi {
@@ -36,6 +37,9 @@ void ForEachTarget(Visit visit) {
       "quantized_v2",
       "x w w_scale w_zero_point w_offset w_block_scale w_block_offset w_exponent index b out "
       "packing table unsigned_codes group_size sum_over_n quantize_x activation"});
+  visit(Target<CheckAttention>{"attention", "q k v " BFC_SIDE_NAMES " out totals program"});
+  visit(Target<CheckAttentionGradient>{
+      "attention_gradient", "q k v " BFC_SIDE_NAMES " out totals d_out d_q d_k d_v program"});
   visit(Target<CheckBiasAdd>{"bias_add", "x b out activation"});
   visit(Target<CheckAxpy>{"axpy", "x y scale out activation"});
   visit(Target<CheckBiasGrad>{"bias_grad", "g sums"});

@@ -2,7 +2,8 @@
 
 add_library(bfc_sweep STATIC
   arrays.cc products.cc sweep.cc sweep_cache.cc sweep_channelwise.cc sweep_dense.cc sweep_int8.cc
-  sweep_quantized.cc sweep_rows.cc sweep_scaled.cc sweep_values.cc sweep_convolutions.cc)
+  sweep_quantized.cc sweep_rows.cc sweep_scaled.cc sweep_values.cc sweep_convolutions.cc
+  sweep_attention.cc)
 target_link_libraries(bfc_sweep PUBLIC bfc_common)
 # The oracles take most of a run, so they are optimized and uninstrumented in every build. As one
 # unit, they parse the standard headers once, and inline the arrays' accessors.

@@ -39,6 +39,7 @@ class Checker {
   double work_ = 0;
 };
 
+void SweepAttention(Checker&);
 void SweepDense(Checker&);
 void SweepInt8(Checker&);
 void SweepQuantized(Checker&);

@@ -65,6 +65,9 @@ int main(int argc, char** argv) {
       };
       if (!std::visit(is_own, problem)) return false;
       pool.set_size(kThreads[variant]);
+      if (const Attention* first = std::get_if<AttentionGradient>(&problem)) {
+        cpu::Run(*first, *kernels, pool);
+      }
       std::visit([&](const auto& p) { cpu::Run(p, *kernels, pool); }, problem);
       return true;
     };

@@ -25,7 +25,9 @@ constexpr const char* kKinds[] = {"dense",
                                   "quantized-convolution",
                                   "weight-gradient",
                                   "max-pool",
-                                  "max-pool-gradient"};
+                                  "max-pool-gradient",
+                                  "attention",
+                                  "attention-gradient"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -60,6 +62,13 @@ struct Describer {
   }
   void operator()(const RowUpdate& p) const {
     text << " rows=" << p.rows << " row_bytes=" << p.row_bytes << " count=" << p.count;
+  }
+  void operator()(const Attention& p) const {
+    text << " groups=" << p.groups << " rows=" << p.rows << " keys=" << p.keys
+         << " width=" << p.width << " value_width=" << p.value_width << " steps=";
+    for (int i = 0; i < p.step_count; ++i) {
+      text << (i ? "," : "") << static_cast<int>(p.steps[i].operation) << ":" << p.steps[i].value;
+    }
   }
   void operator()(const RowProgram& p) const {
     text << " shape=";
@@ -195,7 +204,7 @@ bool Sweep(const std::vector<Backend>& backends, const Options& options) {
     std::printf("One case in %d, with --seed %u\n", options.one_in, options.seed);
   }
   for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise,
-                    SweepCache, SweepScaled, SweepRows, SweepConvolutions}) {
+                    SweepCache, SweepScaled, SweepRows, SweepConvolutions, SweepAttention}) {
     part(checker);
   }
   return checker.Report();

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "attention.h"
 #include "convolution.h"
 #include "problems.h"
 #include "row_program.h"
@@ -18,7 +19,8 @@ namespace bfc::tests {
 using Problem =
     std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct, QuantizedProductV2,
                  Channelwise, ChannelSum, InterleavedProduct, ScaledProduct, RowUpdate, RowProgram,
-                 Convolution, QuantizedConvolution, WeightGradient, MaxPool, MaxPoolGradient>;
+                 Convolution, QuantizedConvolution, WeightGradient, MaxPool, MaxPoolGradient,
+                 Attention, AttentionGradient>;
 
 struct Backend {
   std::string name;

@@ -31,6 +31,7 @@ _INDEXING = "dimension_numbers indices_are_sorted unique_indices out_sharding"
 # A result's type, shape and sharding are read from its abstract value.
 _GROUPS = {
     "add add_any sub div max min neg abs square pow clamp is_finite erf select_n": _known(),
+    "one_minus_square": _known(),
     "lt le gt ge eq ne and or xor not": _known(),
     "shift_left shift_right_arithmetic shift_right_logical": _known(),
     "copy stop_gradient dynamic_update_slice": _known(),

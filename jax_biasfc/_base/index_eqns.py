@@ -135,6 +135,10 @@ def repeated_axes(broadcast: JaxprEqn) -> list[int] | None:
     return repeated if places == sorted(places) else None
 
 
+def counted_axis(iota: JaxprEqn) -> int:
+    return int(iota.params["dimension"])
+
+
 def joined_axis(eqn: JaxprEqn) -> int:
     """The axis of a `stack` or a `concatenate`."""
     return int(eqn.params["axis" if kind(eqn) == "stack" else "dimension"])

@@ -56,12 +56,16 @@ def _bind(node: Node, operands: list[Array]) -> list[Array]:
         return equations.bind(node.eqn, operands)
     if node.loop:
         return (_scan if node.kind == "scan" else _while)(node, operands)
-    functions = list(map(_traced, node.bodies))
+    # The operands that a pass has added go first.
+    own, extras = operands[: len(node.eqn.invars)], operands[len(node.eqn.invars) :]
+    inputs = range(len(node.bodies[0].inputs))
+    order = [*inputs[len(inputs) - len(extras) :], *inputs[: len(inputs) - len(extras)]]
+    functions = [_traced(body, order) for body in node.bodies]
     if node.kind == "cond":
-        return call_eqns.rebind_cond(node.eqn, functions, (), operands)
+        return call_eqns.rebind_cond(node.eqn, functions, extras, own)
     if node.kind == "jit":
-        return call_eqns.rebind_jit(node.eqn, functions[0], (), operands)
-    return call_eqns.rebind_checkpoint(node.eqn, functions[0], (), operands, lambda same: same, ())
+        return call_eqns.rebind_jit(node.eqn, functions[0], extras, own)
+    return call_eqns.rebind_checkpoint(node.eqn, functions[0], extras, own, lambda same: same, ())
 
 
 def run(graph: Graph, inputs: Sequence[Any]) -> list[Array]:

@@ -57,7 +57,7 @@ class Loop(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """An equation on values. A pass may give a loop more operands than its equation has."""
+    """An equation on values. If it has bodies, a pass may give it more operands."""
 
     eqn: JaxprEqn
     kind: str | None  # `None` if the equation says something that we do not understand
@@ -137,6 +137,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.results: list[Value] = []
         self.parts: list[Part] = []  # `partition` sets these.
+        self.holder: tuple[Graph, Node] | None = None  # of a body: the node, and its graph
         self.is_improved = False  # If not, the function is run as it was written.
         self._serials = itertools.count()
         self._literals: dict[Any, Value] = {}
@@ -222,6 +223,8 @@ class Graph:
             return same.results
         node.link(operands)
         _open(node)
+        for body in node.bodies:
+            body.holder = self, node
         self.nodes.append(node)
         self._is_settled = False
         return node.results
@@ -263,6 +266,20 @@ class Graph:
             if self.current(new) is not old:
                 self._replaced[old] = new
         self._is_settled = False
+
+    def drop_unread(self, node: Node) -> None:
+        """Passes a scalar for each operand that the node's bodies no longer read.
+
+        XLA computes even a dead operand of a checkpoint, since it crosses a barrier.
+        """
+        read = {value for body in node.bodies for value in body.users()}
+        changing = [*node.loop.carried, *node.loop.sliced] if node.loop else []
+        zero = self.constant(np.int32(0), jax.typeof(np.int32(0)))
+        for i, inputs in enumerate(zip(*(body.inputs for body in node.bodies), strict=True)):
+            if i not in changing and read.isdisjoint(inputs):
+                node.operands[i + (node.kind == "cond")] = zero
+                for body in node.bodies:
+                    body.inputs[i] = Value(zero.aval)
 
     def settle(self, *, always: bool = False) -> None:
         """Leaves just the nodes that lead to the results, each after its operands."""

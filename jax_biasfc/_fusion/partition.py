@@ -87,6 +87,7 @@ def run(whole: Graph) -> None:
         for node in graph.nodes:
             if any(body.is_improved for body in node.bodies):
                 graph.is_improved = True
+                graph.drop_unread(node)
             elif node.bodies:
                 node.bodies, node.operands = [], node.operands[: len(node.eqn.invars)]
         graph.settle(always=True)

@@ -223,6 +223,14 @@ class Contraction:
             y = View(None, tuple(window), ()).window(y)
         return lax.reshape(y, axes.shape_of(self.result, sizes))
 
+    def as_einsum(self, x: Array, b: Array | None, view: View) -> Array:
+        """The same for stored floats, in JAX's own equations, among which attention is found."""
+        wide, w = dtypes.wide(self.dtype), view.arranged(view.window(view.source.data))
+        y = jax.numpy.einsum(str(self), x.astype(wide), w.astype(wide))
+        if b is not None:
+            y = y + axes.align(b.astype(wide), axes.without(self.result, self.x), self.result)
+        return y.astype(self.dtype)
+
     def _keeps_axes(self, view: View) -> bool:
         """Whether each axis of the source is one axis of the view, but for a pick from a stack."""
         return (

@@ -36,6 +36,8 @@ class Kernel:
 _EPILOGUE = ("scale", "bias", "residual", "gate")
 _WINDOWS = {"windows": "int64[]"}
 _CONVOLUTION = _WINDOWS | {"w_strides": "int64[]", "groups": "int64", "activation": "int32"}
+# The arrays of attention's masks and biases, and the starts of its slices.
+ATTENTION_SIDES = tuple(f"side{i}" for i in range(12))
 
 KERNELS = {
     "dense": Kernel(
@@ -93,6 +95,18 @@ KERNELS = {
             "activation": "int32",
         },
         matrix_rank=3,
+    ),
+    "attention": Kernel(
+        operands=("q", "k", "v", *ATTENTION_SIDES),
+        results=("out", "totals"),
+        attributes={"program": "int64[]"},
+        is_stored=False,
+    ),
+    "attention_gradient": Kernel(
+        operands=("q", "k", "v", *ATTENTION_SIDES, "out", "totals", "d_out"),
+        results=("d_q", "d_k", "d_v"),
+        attributes={"program": "int64[]"},
+        is_stored=False,
     ),
     "bias_add": Kernel(operands=("x", "b"), attributes={"activation": "int32"}, joins_chains=False),
     "axpy": Kernel(

@@ -221,7 +221,7 @@ def branched(x, cache, w, at):
 )
 def test_inside_other_functions(fun):
     program = compiled(fun, *block_args())
-    assert [steps.count("dense") for steps in chains_in(program)] == [5]
+    assert [(s.count("dense"), s.count("attention")) for s in chains_in(program)] == [(3, 1)]
     assert_close(program(*block_args()), fun(*block_args()))
 
 
@@ -304,7 +304,8 @@ def test_of_two_zeros_the_negative_one_is_the_smaller():
 
 def test_a_large_softmax_pays_for_a_chain_of_products_that_xla_would_keep():
     def fun(x, between=jax.nn.softmax):
-        return between(x @ x.swapaxes(-1, -2)) @ x
+        weights = between(x @ x.swapaxes(-1, -2))
+        return weights @ x, weights  # Attention's own kernel would not give the weights.
 
     x = normal(16, 128, 48)
     program = compiled(fun, x)

@@ -143,18 +143,18 @@ def test_experts_are_not_copied():
         assert temporaries(EXPERTS[name], w, x) < w.size * 2 / 4
 
 
-# Attention over `[batch, position, head, width]`.
+# Attention over `[batch, position, head, width]`. With no softmax, it keeps its two products.
 
 
 def grouped(q, k, v):
     q = q.reshape(len(q), k.shape[2], -1, q.shape[-1])
-    weights = jax.nn.softmax(jnp.einsum("bhgd,bthd->bhgt", q, k, preferred_element_type=F32))
+    weights = jax.nn.sigmoid(jnp.einsum("bhgd,bthd->bhgt", q, k, preferred_element_type=F32))
     return jnp.einsum("bhgt,bthd->bhgd", weights, v).reshape(len(q), -1, q.shape[-1])
 
 
 def repeated(q, k, v):
     k, v = (jnp.repeat(a, q.shape[1] // a.shape[2], axis=2) for a in (k, v))
-    return jnp.einsum("bht,bthd->bhd", jax.nn.softmax(jnp.einsum("bhd,bthd->bht", q, k)), v)
+    return jnp.einsum("bht,bthd->bhd", jax.nn.sigmoid(jnp.einsum("bhd,bthd->bht", q, k)), v)
 
 
 def library(q, k, v):
@@ -182,7 +182,7 @@ def test_attention(dtype):
     # The second row of the batch is written beyond the end, and so is dropped.
     check(fun, cache, normal(2, 6, 48), np.int32(259), kernels=kernels)
     q, k, v = normal(2, 6, 48, dtype=dtype), cache[0][0], cache[1][0]
-    check(library, q, k, v, kernels=["interleaved"])
+    check(library, q, k, v, kernels=["attention"])
 
 
 def test_attention_under_transformations():

@@ -37,5 +37,6 @@ void SumChannels(const ChannelSum&, const Patch&, void* sums);
 void RunRowTile(const RowProgram&, const RowTile&, void* scratch);
 extern const WindowKernels kWindowKernels;
 extern const WinogradKernels kWinogradKernels;
+extern const AttentionKernels kAttention;
 
 }  // namespace bfc::cpu::BFC_FLOAT_ISA

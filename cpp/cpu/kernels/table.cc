@@ -20,6 +20,7 @@ const Kernels kKernels = {
     .windows = &kWindowKernels,
     .quantized_windows = &kQuantizedWindowKernels,
     .winograd = &kWinogradKernels,
+    .attention = &kAttention,
 };
 
 }  // namespace bfc::cpu::BFC_ISA
