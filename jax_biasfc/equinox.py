@@ -7,13 +7,13 @@ from jax_biasfc._base import extras
 from jax_biasfc._frameworks import quantizing
 
 with extras.needing("equinox", __name__):
-    from jax_biasfc._frameworks import equinox_layers, equinox_models
+    from jax_biasfc._frameworks.equinox import layers, models
 
 __all__ = ["accelerate", "quantize"]
 
 _Model = TypeVar("_Model")
 # The names in released pickles.
-_Embedding, _Linear = equinox_layers.Embedding, equinox_layers.Linear
+_Embedding, _Linear = layers.Embedding, layers.Linear
 
 
 def accelerate(model: _Model) -> _Model:
@@ -22,8 +22,8 @@ def accelerate(model: _Model) -> _Model:
     It has the same leaves at the same paths, so checkpoints fit both. A subclass with its own
     `__call__` is left alone.
     """
-    equinox_models.check("equinox.accelerate", model)
-    return equinox_models.accelerated(model)
+    models.check("equinox.accelerate", model)
+    return models.accelerated(model)
 
 
 def quantize(
@@ -44,11 +44,11 @@ def quantize(
     `bfc.nnx.quantize`.
     """
     op = "equinox.quantize"
-    equinox_models.check(op, model)
+    models.check(op, model)
     given = quantize_options | {"bits_per_weight": bits_per_weight}
     call = quantizing.model_call(op, model, example, method, calibration)
     options = quantizing.options_for(op, call, calibration, exclude, embedding_bits, given)
-    uses = list(equinox_models.uses(model))
+    uses = list(models.uses(model))
     if options.swaps_layers:
-        return equinox_models.installed(model, quantizing.by_layers(options, uses))
+        return models.installed(model, quantizing.by_layers(options, uses))
     return quantizing.quantize_module(options, model, call, uses, {})

@@ -21,7 +21,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from jax_biasfc._frameworks import keras_methods, keras_named, keras_variables
+from jax_biasfc._frameworks.keras import methods, named, packed
 
 __all__ = ["accelerate", "quantize"]
 
@@ -29,8 +29,8 @@ _Model = TypeVar("_Model", bound=keras.Layer)
 
 
 def _check(op: str, model: Any) -> None:
-    keras_methods.check_back_end(op)
-    keras_methods.check_variables(op)
+    methods.check_back_end(op)
+    methods.check_variables(op)
     if not isinstance(model, keras.Layer):
         raise TypeError(
             f"{op}: model must be a Keras model or layer; got a {type(model).__name__}. "
@@ -44,7 +44,7 @@ def accelerate(model: _Model) -> _Model:
     It changes `model` and returns it. Its weights, its class and its files stay as they were.
     """
     _check("keras.accelerate", model)
-    keras_methods.trace_methods(model)
+    methods.trace_methods(model)
     return model
 
 
@@ -82,16 +82,16 @@ def quantize(
     _check(op, model)
     if not model.built:
         model(example)
-    variables = keras_named.variables_by_name(op, model)
+    variables = named.variables_by_name(op, model)
     if isinstance(calibration, Sequence):
         calibration = [x if isinstance(x, tuple) and len(x) == 1 else (x,) for x in calibration]
     checked = Options.checked(op, given=options, calibration=calibration, exclude=exclude)
 
     def fun(leaves: dict[str, Any], x: Any) -> Any:
         values = [leaves[name] for name in variables]
-        return keras_methods.call_with(list(variables.values()), values, lambda: model(x))[0]
+        return methods.call_with(list(variables.values()), values, lambda: model(x))[0]
 
-    leaves = {name: keras_variables.stored(variable) for name, variable in variables.items()}
+    leaves = {name: packed.stored(variable) for name, variable in variables.items()}
     matrices = [
         name
         for name, variable in variables.items()
@@ -100,5 +100,5 @@ def quantize(
     call, kept = quantizing.Call(fun, (example,)), dict.fromkeys(_excluded(checked, variables))
     small = quantizing.by_tracing(checked, leaves, call, matrices, kept)
     changed = [n for n in variables if is_weights(small[n]) and not is_weights(leaves[n])]
-    keras_methods.install(op, model, [(variables[name], small[name]) for name in changed])
+    methods.install(op, model, [(variables[name], small[name]) for name in changed])
     return model

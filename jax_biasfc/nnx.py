@@ -7,15 +7,15 @@ from jax_biasfc._base import extras
 from jax_biasfc._frameworks import quantizing
 
 with extras.needing("flax", __name__):
-    from jax_biasfc._frameworks import nnx_layers, nnx_models
-    from jax_biasfc._frameworks.nnx_layers import Bias, Linear
-    from jax_biasfc._frameworks.nnx_variables import Quantized
+    from jax_biasfc._frameworks.nnx import layers, models
+    from jax_biasfc._frameworks.nnx.layers import Bias, Linear
+    from jax_biasfc._frameworks.nnx.variables import Quantized
 
 __all__ = ["Bias", "Linear", "Quantized", "accelerate", "quantize"]
 
 _Model = TypeVar("_Model")
 # The names in released pickles.
-_Embed, _LinearGeneral = nnx_layers.Embed, nnx_layers.LinearGeneral
+_Embed, _LinearGeneral = layers.Embed, layers.LinearGeneral
 
 
 def accelerate(model: _Model) -> _Model:
@@ -24,7 +24,7 @@ def accelerate(model: _Model) -> _Model:
     Its state has the same structure and holds the same arrays, so checkpoints and optimizers fit
     both. A layer that someone has changed, with its own `__call__` for one, keeps the change.
     """
-    return nnx_models.accelerated("nnx.accelerate", model)
+    return models.accelerated("nnx.accelerate", model)
 
 
 def quantize(
@@ -57,13 +57,13 @@ def quantize(
             `quantize_activations` and `format_version`, as in `bfc.quantize`.
     """
     op = "nnx.quantize"
-    nnx_models.check(op, model)
+    models.check(op, model)
     given = quantize_options | {"bits_per_weight": bits_per_weight}
     call = quantizing.model_call(op, model, example, method, calibration)
     options = quantizing.options_for(op, call, calibration, exclude, embedding_bits, given)
     if options.swaps_layers:
-        model = nnx_models.accelerated(op, model)
-        nnx_models.install(model, quantizing.by_layers(options, nnx_models.uses(model)))
+        model = models.accelerated(op, model)
+        models.install(model, quantizing.by_layers(options, models.uses(model)))
         return model
-    uses, kept = nnx_models.uses(model), nnx_models.kept_in_floats(model)
+    uses, kept = models.uses(model), models.kept_in_floats(model)
     return quantizing.quantize_module(options, model, call, uses, kept)

@@ -15,7 +15,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 import keras
 import keras_hub
 
-from jax_biasfc._frameworks.keras_variables import assign, stored
+from jax_biasfc._frameworks.keras.packed import assign, stored
 
 
 def llama(shape: Shape) -> Any:

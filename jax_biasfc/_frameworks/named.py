@@ -1,6 +1,6 @@
 """Sees a pytree or a model as a flat dict by dotted name, which is all that files know.
 
-Each library that needs more than a pytree's flattening has a module here with two functions:
+Each library that needs more than a pytree's flattening has a `named.py` with two functions:
 `owns(node)`, and `named(op, node)`, which returns a `Named`.
 """
 
@@ -18,7 +18,7 @@ from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._frameworks.weight_paths import WeightPath, dotted
 
 # A library that was never imported has made no models, so ours for it need not be imported either.
-_LIBRARIES = {"flax.nnx": "nnx_named", "equinox": "equinox_named", "keras": "keras_named"}
+_LIBRARIES = {"flax.nnx": "nnx.named", "equinox": "equinox.named", "keras": "keras.named"}
 _LEAVES = (
     *(jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, QuantizedWeights),
     *(bool, int, float, complex),

@@ -46,7 +46,7 @@ def convert(tree: _Tree, *, format_version: int | None = None) -> _Tree:
         if not is_model(node):
             return node
         if "flax.nnx" in sys.modules:
-            from jax_biasfc._frameworks import nnx_named
+            from jax_biasfc._frameworks.nnx import named as nnx_named
 
             if nnx_named.owns(node):
                 return nnx_named.mapped(node, walk)

@@ -7,16 +7,17 @@ import equinox as eqx
 import jax
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import equinox_layers, patches, weight_paths
+from jax_biasfc._frameworks import patches, weight_paths
 from jax_biasfc._frameworks.classes import Swap, swap_for
-from jax_biasfc._frameworks.equinox_layers import copy_as
+from jax_biasfc._frameworks.equinox import layers
+from jax_biasfc._frameworks.equinox.layers import copy_as
 from jax_biasfc._frameworks.weight_paths import Matrix, WeightPath
 
 _Model = TypeVar("_Model")
 
 _SWAPS = (
-    Swap(eqx.nn.Linear, equinox_layers.Linear, "weight"),
-    Swap(eqx.nn.Embedding, equinox_layers.Embedding, "weight", is_embedding=True),
+    Swap(eqx.nn.Linear, layers.Linear, "weight"),
+    Swap(eqx.nn.Embedding, layers.Embedding, "weight", is_embedding=True),
 )
 _MATRIX = Matrix(2, 1, True)
 # These wrappers rescale their layer's weights at every call, so they need them as an array.

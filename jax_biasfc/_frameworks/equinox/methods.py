@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 
-from jax_biasfc._frameworks.equinox_layers import copy_as
+from jax_biasfc._frameworks.equinox.layers import copy_as
 from jax_biasfc._frameworks.traced_methods import traced_class
 from jax_biasfc._quantizer.uses import is_weights
 

@@ -6,16 +6,17 @@ from typing import Any, TypeVar
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import nnx_layers, nnx_variables, patches, weight_paths
+from jax_biasfc._frameworks import patches, weight_paths
 from jax_biasfc._frameworks.classes import Swap, swap_for
+from jax_biasfc._frameworks.nnx import layers, variables
 from jax_biasfc._frameworks.weight_paths import Matrix, WeightPath
 
 _Model = TypeVar("_Model")
 
 _SWAPS = (
-    Swap(nnx.Linear, nnx_layers.Linear, "kernel", attributes=("_activation",)),
-    Swap(nnx.LinearGeneral, nnx_layers.LinearGeneral, "kernel"),
-    Swap(nnx.Embed, nnx_layers.Embed, "embedding", ("__call__", "attend"), is_embedding=True),
+    Swap(nnx.Linear, layers.Linear, "kernel", attributes=("_activation",)),
+    Swap(nnx.LinearGeneral, layers.LinearGeneral, "kernel"),
+    Swap(nnx.Embed, layers.Embed, "embedding", ("__call__", "attend"), is_embedding=True),
 )
 # These wrappers rescale their layer's `Param`s at every call, and would skip anything else.
 _NORMALIZERS = (nnx.SpectralNorm, nnx.WeightNorm)
@@ -23,7 +24,7 @@ _NOT_WEIGHTS = (nnx.Cache, nnx.BatchStat, nnx.Intermediate, nnx.Perturbation, nn
 
 
 def _obstacle(swap: Swap, layer: Any) -> str | None:
-    return swap.obstacle(layer) or nnx_layers.setting(layer)
+    return swap.obstacle(layer) or layers.setting(layer)
 
 
 def check(op: str, model: Any) -> None:
@@ -85,7 +86,7 @@ def _matrix(swap: Swap, layer: Any) -> Matrix:
 
 
 def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> WeightPath:
-    layer, weights = nodes[-1], nnx_variables.read(variable)
+    layer, weights = nodes[-1], variables.read(variable)
     swap = swap_for(layer, _SWAPS)
     if swap is None or name != swap.weights:
         holder = next(node for node in reversed(nodes) if isinstance(node, nnx.Module))
@@ -96,7 +97,7 @@ def _use(nodes: tuple[Any, ...], path: str, name: str, variable: Any) -> WeightP
     use = WeightPath(path, name, id(variable), weights, matrix, swap.is_embedding)
     if not isinstance(variable, nnx.Variable):
         return use.pinned(f"it is a {type(variable).__name__}, and no nnx.Variable")
-    if hook := nnx_variables.hook(variable, ("get", "set")):
+    if hook := variables.hook(variable, ("get", "set")):
         return use.pinned(f"its variable has its own {hook}")
     if wrapper := next((node for node in nodes if isinstance(node, _NORMALIZERS)), None):
         return use.pinned(f"a {type(wrapper).__name__} rescales it")
@@ -119,7 +120,7 @@ def kept_in_floats(model: Any) -> dict[str, str | None]:
         where = weight_paths.dotted((*path, name))
         if isinstance(variable, (nnx.LoRAParam, *_NOT_WEIGHTS)):
             kept[where] = None
-        elif hook := nnx_variables.hook(variable, ("get", "set")):
+        elif hook := variables.hook(variable, ("get", "set")):
             kept[where] = f"its variable has its own {hook}"
     return kept
 
@@ -127,6 +128,6 @@ def kept_in_floats(model: Any) -> dict[str, str | None]:
 def install(model: Any, weights: Mapping[int, QuantizedWeights]) -> None:
     """Replaces the variables that have these keys among `uses(model)`. Ties are kept."""
     found = [(nodes[-1], name, v) for nodes, _, name, v in arrays(model) if id(v) in weights]
-    variables = {id(v): nnx_variables.holding(weights[id(v)], v) for *_, v in found}
+    holders = {id(v): variables.holding(weights[id(v)], v) for *_, v in found}
     for layer, name, variable in found:
-        setattr(layer, name, variables[id(variable)])
+        setattr(layer, name, holders[id(variable)])

@@ -8,8 +8,9 @@ from typing import Any
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import classes, nnx_models, nnx_variables, private_names, traced_methods
-from jax_biasfc._frameworks.nnx_variables import Quantized
+from jax_biasfc._frameworks import classes, private_names, traced_methods
+from jax_biasfc._frameworks.nnx import models, variables
+from jax_biasfc._frameworks.nnx.variables import Quantized
 
 _WAS = "quantized_from"  # in a variable's metadata, unless it was a `Param`
 
@@ -29,8 +30,8 @@ def remembering(holder: Quantized, original: nnx.Variable) -> Quantized:
 
 def _packed(module: Any) -> Iterator[tuple[Any, ...]]:
     """For each of the packed weights under `module`, the nodes that lead to it."""
-    for nodes, *_, child in nnx_models.arrays(module):
-        if isinstance(nnx_variables.read(child), QuantizedWeights):
+    for nodes, *_, child in models.arrays(module):
+        if isinstance(variables.read(child), QuantizedWeights):
             yield nodes
 
 

@@ -15,7 +15,8 @@ import keras
 
 from jax_biasfc._calling import arguments, function
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import keras_variables, private_names, traced_methods
+from jax_biasfc._frameworks import private_names, traced_methods
+from jax_biasfc._frameworks.keras import packed
 from jax_biasfc._rewrite.walker import Walker
 
 # Those after the first are keras-hub's, which reach the layers without calling the model.
@@ -61,7 +62,7 @@ def call_with(
     arrays = {id(variable): value for variable, value in zip(variables, values, strict=True)}
     before = _is_tracing.set(True)
     try:
-        with _Scope(arrays) as scope, keras_variables.standing_in(arrays):
+        with _Scope(arrays) as scope, packed.standing_in(arrays):
             return fun(), scope
     finally:
         _is_tracing.reset(before)
@@ -69,8 +70,8 @@ def call_with(
 
 def _uncast(variable: Any) -> Any:
     """Unlike `variable.value`, it is not rounded to the type that the layer computes in."""
-    if keras_variables.is_packed(variable):
-        return keras_variables.stored(variable)
+    if packed.is_packed(variable):
+        return packed.stored(variable)
     scope = private_names.keras_scope()
     value = scope.get_current_value(variable) if scope else None
     return private_names.keras_value(variable) if value is None else value
@@ -115,10 +116,10 @@ def _traced(model: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         fun = functools.partial(original, *args, **kwargs)
-        variables = keras_variables.wholes(model.variables)
+        variables = packed.wholes(model.variables)
         # A model around this one has been traced already, and may have covered its variables.
-        variables = [v for v in variables if not keras_variables.has_stand_in(v)]
-        is_packed = any(map(keras_variables.is_packed, variables))
+        variables = [v for v in variables if not packed.has_stand_in(v)]
+        is_packed = any(map(packed.is_packed, variables))
         inputs = jax.tree.leaves((args, kwargs))
         is_symbolic = private_names.keras_is_symbolic() or any(
             map(keras.backend.is_keras_tensor, inputs)
@@ -160,9 +161,9 @@ def install(op: str, model: Any, values: list[tuple[Any, Any]]) -> None:
     is_quantized = any(isinstance(value, QuantizedWeights) for _, value in values)
     if is_quantized:
         check_variables(op)
-    keras_variables.assign(model, values)
+    packed.assign(model, values)
     for layer in private_names.keras_layers(model) if is_quantized else ():
         if layer is model or isinstance(layer, keras.Model):
             trace_methods(layer)
         if isinstance(layer, keras.Model):
-            keras_variables.label_state_trees(layer)
+            packed.label_state_trees(layer)

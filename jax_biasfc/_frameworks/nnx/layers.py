@@ -18,7 +18,7 @@ from jax_biasfc._base.formulas import ACTIVATIONS
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._frameworks import patches, private_names
 from jax_biasfc._frameworks.flax_dense import dense
-from jax_biasfc._frameworks.nnx_variables import hook, read
+from jax_biasfc._frameworks.nnx.variables import hook, read
 from jax_biasfc._ops.bias_add import bias_add
 
 _PROMOTE_DTYPE = private_names.nnx_promote_dtype()

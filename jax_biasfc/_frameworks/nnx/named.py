@@ -1,4 +1,4 @@
-"""An NNX model, or one variable of an `nnx.State`, as a flat dict. See `named.py`."""
+"""An NNX model, or one variable of an `nnx.State`, as a flat dict. See `../named.py`."""
 
 import collections
 import dataclasses
@@ -10,8 +10,8 @@ import jax
 from flax import nnx
 
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import nnx_methods, nnx_models, nnx_variables
 from jax_biasfc._frameworks.named import Named, joined, of_tree, suit_our_layers
+from jax_biasfc._frameworks.nnx import methods, models, variables
 from jax_biasfc._frameworks.traced_methods import has_traced_methods
 from jax_biasfc._frameworks.weight_paths import WeightPath, dotted
 
@@ -31,15 +31,15 @@ def _becomes_quantized(variable: Any, value: Any) -> bool:
 
 def _with(variable: nnx.Variable, value: Any) -> nnx.Variable:
     if _becomes_quantized(variable, value):
-        return nnx_methods.remembering(nnx_variables.holding(value, variable), variable)
+        return methods.remembering(variables.holding(value, variable), variable)
     variable = nnx.clone(variable, graph=True)
     variable.set_raw_value(value)  # The file holds what a user's hooks had made of the value.
     return variable
 
 
 def _fill(model: Any, values: list[Any]) -> None:
-    """Gives each of `nnx_models.arrays(model)` its value, in place. Ties are kept."""
-    found = nnx_models.arrays(model)
+    """Gives each of `models.arrays(model)` its value, in place. Ties are kept."""
+    found = models.arrays(model)
     new = {
         id(child): _with(child, value) if isinstance(child, nnx.Variable) else value
         for (*_, child), value in zip(found, values, strict=True)
@@ -60,25 +60,25 @@ def mapped(model: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(model, nnx.Variable):
         return _with(model, change(_held(model)))
     copy = nnx.clone(model, graph=True)
-    _fill(copy, [change(_held(child)) for *_, child in nnx_models.arrays(copy)])
+    _fill(copy, [change(_held(child)) for *_, child in models.arrays(copy)])
     return copy
 
 
 def _uses_with(model: Any, values: list[Any]) -> list[WeightPath]:
     """How the model would use `values`, if its variables kept their classes and hooks."""
     trial = nnx.clone(model, graph=True)
-    for (*_, child), value in zip(nnx_models.arrays(trial), values, strict=True):
+    for (*_, child), value in zip(models.arrays(trial), values, strict=True):
         if isinstance(child, nnx.Variable):
             child.set_raw_value(value)
-    uses = zip(nnx_models.uses(trial), values, strict=True)
+    uses = zip(models.uses(trial), values, strict=True)
     return [dataclasses.replace(use, weights=value) for use, value in uses]
 
 
 def _floats_for_hooks(op: str, model: Any, values: list[Any]) -> list[Any]:
     """A variable that runs a user's code when it is read or set has to hold an array."""
     floats = {}
-    for (_, path, name, child), q in zip(nnx_models.arrays(model), values, strict=True):
-        hook = nnx_variables.hook(child, ("get", "set"))
+    for (_, path, name, child), q in zip(models.arrays(model), values, strict=True):
+        hook = variables.hook(child, ("get", "set"))
         if hook and isinstance(q, QuantizedWeights) and id(q) not in floats:
             where = dotted((*path, name))
             warnings.warn(f"{op} turned {where!r} into floats: it has its own {hook}", stacklevel=2)
@@ -91,7 +91,7 @@ def named(op: str, model: Any) -> Named:
         value = of_tree(op, _held(model), is_module=True)
         return Named(value.leaves, lambda values, _: _with(model, value.rebuild(values)))
 
-    arrays, parts, ties = nnx_models.arrays(model), [], collections.defaultdict(list)
+    arrays, parts, ties = models.arrays(model), [], collections.defaultdict(list)
     for _, path, name, child in arrays:
         prefix, part = dotted((*path, name)), of_tree(op, _held(child), is_module=True)
         parts.append((prefix, part))
@@ -106,11 +106,11 @@ def named(op: str, model: Any) -> Named:
         if not (is_quantized and isinstance(copy, nnx.Module)):
             _fill(copy, values)
         elif suit_our_layers(op, _uses_with(copy, values), whole.leaves, swapped):
-            copy = nnx_models.accelerated(op, copy)
+            copy = models.accelerated(op, copy)
             _fill(copy, values)
         else:
             _fill(copy, _floats_for_hooks(op, copy, values))
-            nnx_methods.trace_methods(copy)
+            methods.trace_methods(copy)
         return copy
 
     shared = [names for names in ties.values() if len(names) > 1]

@@ -1,4 +1,4 @@
-"""A Keras model as a flat dict. See `named.py`.
+"""A Keras model as a flat dict. See `../named.py`.
 
 Names follow the model's structure. Keras' own paths hold counters, as in `dense_7/kernel`, which
 differ between two copies of one model.
@@ -11,7 +11,8 @@ from typing import Any
 
 import keras
 
-from jax_biasfc._frameworks import keras_methods, keras_variables, private_names
+from jax_biasfc._frameworks import private_names
+from jax_biasfc._frameworks.keras import methods, packed
 from jax_biasfc._frameworks.named import Named
 
 
@@ -42,7 +43,7 @@ def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, A
             seen.add(id(child))
             name = attributes.get(id(child), f"layers.{index}")
             yield from _variables(child, f"{prefix}{name}.", seen)
-    own = [variable for variable in keras_variables.weights_of(layer) if id(variable) not in seen]
+    own = [variable for variable in packed.weights_of(layer) if id(variable) not in seen]
     names = [attributes.get(id(variable), variable.name) for variable in own]
     for index, (name, variable) in enumerate(zip(names, own, strict=True)):
         seen.add(id(variable))
@@ -51,7 +52,7 @@ def _variables(layer: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, A
 
 
 def variables_by_name(op: str, model: Any) -> dict[str, Any]:
-    keras_methods.check_back_end(op)
+    methods.check_back_end(op)
     # A position may spell what an attribute does too, as `layers.0` can. The last keeps the name.
     found, variables = list(_variables(model, "", set())), {}
     later = collections.Counter(name for name, _ in found)
@@ -73,7 +74,7 @@ def named(op: str, model: Any) -> Named:
 
     def build(values: Mapping[str, Any], _: Any) -> Any:
         """Changes the model itself, as Keras' `load_weights` does."""
-        keras_methods.install(op, model, [(variables[name], v) for name, v in values.items()])
+        methods.install(op, model, [(variables[name], v) for name, v in values.items()])
         return model
 
-    return Named({name: keras_variables.stored(v) for name, v in variables.items()}, build)
+    return Named({name: packed.stored(v) for name, v in variables.items()}, build)

@@ -1,0 +1,1 @@
+"""Keras, on its JAX back end."""
