@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 
-from jax_biasfc._base import checks
+from jax_biasfc._base import checks, private_names
 from jax_biasfc._calling import arguments, guards, jitted, tracing
 from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.numbers import NeedsValue
@@ -184,9 +184,9 @@ class _Rejitted(Accelerated[_P, _Result]):
 
     def _prepare(self, may_close: bool = True) -> None:
         function, head = unbound("accelerate", self.__wrapped__)
-        original, self._head = (function, head) if jitted.is_jitted(function) else (head[0], ())
+        original, self._head = (head[0], ()) if function is operator.call else (function, head)
         self._plain = jitted.around(original, functools.partial(_rewritten, **self._options))
-        self._jitted = jax.jit(self._plain, **jitted.options_of(original))
+        self._jitted = jax.jit(self._plain, **private_names.jit_options(original))
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _Result:
         function = self._plain if is_explaining.get() else self._jitted
@@ -215,5 +215,5 @@ def accelerate(fun: Callable[_P, _Result], *, as_arrays: bool = False) -> Accele
     `shape` and `dtype`. Products and lookups read the packed form, and any other use a copy.
     """
     options = {"as_arrays": checks.flag("accelerate", "as_arrays", as_arrays)}
-    is_jitted = jitted.is_jitted(fun.__func__ if inspect.ismethod(fun) else fun)
+    is_jitted = private_names.is_jitted(fun.__func__ if inspect.ismethod(fun) else fun)
     return (_Rejitted if is_jitted else Accelerated)(fun, options)

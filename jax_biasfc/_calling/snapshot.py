@@ -24,6 +24,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_biasfc._base import private_names
 from jax_biasfc._formats.layout import Layout
 
 # No value of one of these types equals a value of another, so each can stand for itself.
@@ -330,9 +331,9 @@ def _reader(kind: type) -> Callable[[Snapshot, Any], None]:
         return Snapshot._read_identity
     if issubclass(kind, jax.Array | jax.core.Tracer | jax.Ref):
         return Snapshot._read_jax_array
-    if (kind.__module__, kind.__name__) == ("flax.ids", "FlaxId"):
+    if private_names.is_linen_id(kind):
         return Snapshot._read_linen_id
-    if kind.__module__ == "flax.nnx.graphlib" and dataclasses.is_dataclass(kind):
+    if private_names.is_nnx_graph_record(kind):
         # An NNX model's structure is thousands of these records, which are made for each call and
         # never changed, so they are read as cheaply as tuples.
         names = [field.name for field in dataclasses.fields(kind)]
@@ -365,7 +366,7 @@ def _frozen_parts(value: Any) -> list[Any] | None:
     """What a container holds, or `None` if it is not one that refuses assignments."""
     if isinstance(value, tuple | frozenset) and not getattr(value, "__dict__", None):
         return list(value)
-    if type(value).__name__ == "HashableMapping" and type(value).__module__.startswith("flax."):
+    if private_names.is_nnx_frozen_mapping(type(value)):
         return _pairs(value)
     if type(value) is functools.partial:
         return [value.func, value.args, *[value.keywords] * bool(value.keywords)]

@@ -19,7 +19,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from rewriting import assert_close, normal
 
 import jax_biasfc as bfc
-from jax_biasfc._calling import jitted
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 W, X = normal(128, 128, dtype=jnp.bfloat16), normal(2, 128)
@@ -32,12 +31,6 @@ def layer(w, x, scale=1.0):
 @bfc.accelerate
 def decorated(x):
     return x + 1
-
-
-def test_jax_still_keeps_the_options_of_jit_where_we_read_them():
-    given = {"static_argnums": (2,), "donate_argnums": (1,), "keep_unused": True}
-    given |= {"compiler_options": {"xla_embed_ir_in_executable": True}}
-    assert given.items() <= jitted.options_of(jax.jit(layer, **given)).items()
 
 
 @pytest.mark.parametrize(

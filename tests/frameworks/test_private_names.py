@@ -1,4 +1,4 @@
-"""Each private name of Keras and Flax that we use is still there, and means what it did."""
+"""Each private name of JAX, Keras and Flax that we use is still there, and means what it did."""
 
 import os
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_biasfc._frameworks import private_names as names
+from jax_biasfc._base import private_names as names
 
 os.environ["KERAS_BACKEND"] = "jax"
 
@@ -26,6 +26,16 @@ def dense(keras):
 @pytest.fixture
 def nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def test_jax_jit_info():
+    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    given = {"static_argnums": (1,), "donate_argnums": (0,), "keep_unused": True}
+    given |= {"in_shardings": (device,), "out_shardings": device}
+    given |= {"compiler_options": {"xla_embed_ir_in_executable": True}}
+    jitted = jax.jit(lambda x, n: x, **given)
+    assert names.is_jitted(jitted) and not names.is_jitted(jitted.__wrapped__)
+    assert given.items() <= names.jit_options(jitted).items()
 
 
 def test_keras_get_stateless_scope(keras):
@@ -93,3 +103,17 @@ def test_nnx_pytree_nodes_and_is_pytree(nnx):
     for user in Opaque, Open:
         instance = names.nnx_subclass(user, (user,), {})()
         assert jax.tree_util.all_leaves([instance]) == (user is Opaque)
+
+
+def test_nnx_graphlib(nnx):
+    graph = nnx.split([nnx.Variable(1)], graph=True)[0]
+    assert all(names.is_nnx_graph_record(type(record)) for record in (graph, *graph.nodes))
+
+
+def test_nnx_hashable_mapping(nnx):
+    variable = nnx.split([nnx.Variable(1)], graph=True)[0].nodes[-1]
+    assert names.is_nnx_frozen_mapping(type(variable.metadata))
+
+
+def test_linen_flax_id():
+    assert names.is_linen_id(type(pytest.importorskip("flax.linen").Dense(1)._id))

@@ -13,9 +13,10 @@ from typing import Any
 import jax
 import keras
 
+from jax_biasfc._base import private_names
 from jax_biasfc._calling import arguments, function
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import private_names, traced_methods
+from jax_biasfc._frameworks import traced_methods
 from jax_biasfc._frameworks.keras import packed
 from jax_biasfc._rewrite.walker import Walker
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from jax_biasfc._frameworks import private_names
+from jax_biasfc._base import private_names
 from jax_biasfc._frameworks.keras import methods, packed
 from jax_biasfc._frameworks.named import Named
 

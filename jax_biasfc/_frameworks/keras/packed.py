@@ -15,8 +15,8 @@ import jax
 import keras
 import numpy as np
 
+from jax_biasfc._base import private_names
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import private_names
 
 # By a packed variable's id, the array that `accelerate` shows in its place. Keras' own scope would
 # not do: a sampler opens another inside its loop, with only the variables that are listed.

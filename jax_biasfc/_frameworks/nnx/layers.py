@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jax_biasfc._base import checks
+from jax_biasfc._base import checks, private_names
 from jax_biasfc._base.formulas import ACTIVATIONS
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import patches, private_names
+from jax_biasfc._frameworks import patches
 from jax_biasfc._frameworks.flax_dense import dense
 from jax_biasfc._frameworks.nnx.variables import hook, read
 from jax_biasfc._ops.bias_add import bias_add

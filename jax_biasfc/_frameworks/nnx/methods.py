@@ -7,8 +7,9 @@ from typing import Any
 
 from flax import nnx
 
+from jax_biasfc._base import private_names
 from jax_biasfc._formats.weights import QuantizedWeights
-from jax_biasfc._frameworks import classes, private_names, traced_methods
+from jax_biasfc._frameworks import classes, traced_methods
 from jax_biasfc._frameworks.nnx import models, variables
 from jax_biasfc._frameworks.nnx.variables import Quantized
 

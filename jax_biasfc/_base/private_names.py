@@ -1,13 +1,45 @@
-"""Every private name of Keras and Flax that we use. Of Equinox we use none.
+"""Every private name of JAX, Keras and Flax that we use. Of Equinox we use none.
 
-pyproject.toml bounds their versions for the sake of this file. Neither is imported until it is
-needed, as both are optional.
+pyproject.toml bounds their versions for the sake of this file. Keras and Flax are not imported
+until they are needed, as both are optional.
 """
 
+import dataclasses
 import importlib
 from typing import Any
 
+import jax
+from jax.experimental.layout import Format
+
 _KERAS = "keras.src.backend.common"
+_JITTED = type(jax.jit(lambda: None))
+_JIT_OPTIONS = (
+    *("static_argnums", "static_argnames", "donate_argnums", "donate_argnames"),
+    *("keep_unused", "inline", "device", "backend"),
+)
+
+
+def is_jitted(fun: Any) -> bool:
+    return isinstance(fun, _JITTED) and hasattr(fun, "_jit_info")  # `compile()` gives others.
+
+
+def jit_options(jitted: Any) -> dict[str, Any]:
+    """The keywords that `jax.jit` was given. JAX has no public way to ask for them."""
+    info = jitted._jit_info
+
+    def formats(side: str) -> Any:  # JAX has taken `in_shardings` and `out_shardings` apart.
+        shardings, layouts = (getattr(info, f"{side}_{n}_leaves") for n in ("shardings", "layouts"))
+        return getattr(info, f"{side}_shardings_treedef").unflatten(
+            sharding if layout is None else Format(layout, sharding)
+            for sharding, layout in zip(shardings, layouts, strict=True)
+        )
+
+    return {
+        **{name: getattr(info, name) for name in _JIT_OPTIONS},
+        "in_shardings": formats("in"),
+        "out_shardings": formats("out"),
+        "compiler_options": dict(info.compiler_options_kvs) or None,
+    }
 
 
 def _from_keras(module: str, name: str) -> Any:
@@ -79,3 +111,18 @@ def nnx_subclass(user: Any, bases: tuple[type, ...], members: dict[str, Any]) ->
     """A subclass of `user` that is a pytree if that is, with the same attributes as its data."""
     members = members | {"_pytree__nodes": user._pytree__nodes}
     return type(user)(user.__name__, bases, members, pytree=user._pytree__is_pytree)
+
+
+def is_nnx_graph_record(kind: type) -> bool:
+    """Whether it is one of the dataclasses that a `GraphDef` consists of."""
+    return kind.__module__ == "flax.nnx.graphlib" and dataclasses.is_dataclass(kind)
+
+
+def is_nnx_frozen_mapping(kind: type) -> bool:
+    """Whether it is the class in which a variable's metadata is frozen."""
+    return kind.__name__ == "HashableMapping" and kind.__module__.startswith("flax.")
+
+
+def is_linen_id(kind: type) -> bool:
+    """Whether it is the class with which Linen numbers each module that is made."""
+    return (kind.__module__, kind.__name__) == ("flax.ids", "FlaxId")
