@@ -11,7 +11,7 @@
 
 namespace bfc {
 
-constexpr int kMaxRowRank = 6, kMaxRegisters = 64;
+constexpr int kMaxRowRank = 6, kMaxRegisters = 160;
 constexpr int64_t kMaxReducedWidth = 1 << 16;
 
 // A register holds 32 bits for each element: a float32, an int32, or a truth value as 0 or 1.
@@ -34,12 +34,19 @@ enum class Operation : int64_t {
   kTanh,
   kErf,
   kErfc,
+  kLog,
+  kLog1p,
+  kExpm1,
+  kSin,
+  kCos,
+  kFloor,
 
   kAdd,
   kSubtract,
   kMultiply,
   kDivide,
-  kMax,  // NaN wins, here and in kMin and kLargest
+  kPower,  // one element at a time
+  kMax,    // NaN wins, here and in kMin and kLargest
   kMin,
   kLess,
   kLessOrEqual,
@@ -56,7 +63,8 @@ enum class Operation : int64_t {
   kOr,
   kXor,
 
-  kSelect,  // from[2] where from[0] is true, and otherwise from[1]
+  kSelect,       // from[2] where from[0] is true, and otherwise from[1]
+  kMultiplyAdd,  // from[0] * from[1] + from[2], rounded once where the CPU can
 };
 
 // The register that it writes is none of those that it reads.
@@ -73,7 +81,8 @@ struct Access {
   const int64_t* strides;  // for each axis, in elements; zero where it repeats
 };
 
-// No element that a program stores is one that it loads.
+// A program may store to an array that it loads only with the same strides, and only after the last
+// use of that register, which may be the array itself.
 struct RowProgram {
   int rank = 2;                    // from 2 to kMaxRowRank
   const int64_t* shape = nullptr;  // no size is zero
@@ -82,6 +91,14 @@ struct RowProgram {
   const Instruction* instructions = nullptr;
   int64_t length = 0;
   const Access* accesses = nullptr;
+};
+
+// Part of a row program's shape: some entries of its last two axes, and one of each other axis.
+struct ProgramTile {
+  const int64_t* first;  // along each axis
+  int64_t rows, columns;
+  int64_t register_words;     // in the scratch space, which has room for rows of whole vectors
+  bool fetches_next = false;  // whether to prefetch the tile that follows it in memory
 };
 
 }  // namespace bfc

@@ -4,7 +4,8 @@ find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
   attention_plan.cc run_attention.cc
   cores.cc huge_pages.cc memory.cc plan.cc read_ahead.cc run_cache.cc run_chain.cc
-  run_channelwise.cc run_product.cc shared_matrices.cc targets.cc threads.cc)
+  run_channelwise.cc run_product.cc run_rows.cc run_strided.cc shared_matrices.cc targets.cc
+  threads.cc)
 target_sources(bfc_cpu PRIVATE
   boxes.cc convolution_plan.cc convolution_weights.cc run_convolution.cc run_window_gradients.cc
   winograd.cc)
@@ -74,7 +75,7 @@ function(bfc_target name architecture extends own header tuning)
       kernels/attention.cc kernels/attention_few_rows.cc kernels/attention_many_rows.cc
       kernels/attention_masks.cc
       kernels/channelwise.cc kernels/interleaved_product.cc kernels/row_program.cc
-      kernels/scaled_product.cc kernels/tiny_product.cc)
+      kernels/scaled_product.cc kernels/strided_product.cc kernels/tiny_product.cc)
     target_sources(bfc_${name} PRIVATE kernels/convolution.cc kernels/winograd.cc)
   endif()
   target_link_libraries(bfc_${name} PRIVATE bfc_common)

@@ -10,6 +10,7 @@
 #include "cpu/blocks.h"
 #include "problems.h"
 #include "row_program.h"
+#include "strided_product.h"
 
 namespace bfc::cpu {
 
@@ -35,7 +36,8 @@ struct Kernels {
   void (*channelwise)(const Channelwise&, int64_t begin, int64_t end);
   // Writes the sum for each channel that the patch touches into `sums`, indexed by channel.
   void (*channel_sum)(const ChannelSum&, const Patch&, void* sums);
-  void (*rows)(const RowProgram&, const RowTile&, void* scratch);
+  void (*strided)(const StridedProduct&, const StridedBlock&, float* scratch);
+  void (*rows)(const RowProgram&, const ProgramTile&, void* scratch);
   const WindowKernels* windows;
   const QuantizedWindowKernels* quantized_windows;
   const WinogradKernels* winograd;

@@ -1,5 +1,6 @@
 // The CPU back end: solves a problem with one instruction set's kernels, on a pool's threads.
-// Results do not depend on the number of threads. Throws std::bad_alloc, and nothing else.
+// Results do not depend on the number of threads. Throws std::bad_alloc, and whatever
+// reading a chain throws.
 
 #pragma once
 
@@ -31,7 +32,18 @@ void Run(const MaxPoolGradient&, const Kernels&, Pool&);
 void Run(const Attention&, const Kernels&, Pool&);
 void Run(const AttentionGradient&, const Kernels&, Pool&);
 void Run(const RowProgram&, const Kernels&, Pool&);
+void Run(const StridedProduct&, const Kernels&, Pool&);
+void Run(const SplitRows&, const Kernels&, Pool&);
 void Run(const Chain&, const Kernels&, Pool&);
+
+// Products of which none reads another's result. Threads wait for each other once.
+void Run(const std::vector<const StridedProduct*>&, const Kernels&, Pool&);
+
+// A strided product's tasks: for each group, `row_cuts` runs of `rows`, by `panels` of columns.
+struct StridedTasks {
+  int64_t groups, row_cuts, panels, rows;
+};
+StridedTasks PlanFor(const StridedProduct&, int available_threads);
 
 class ProductJob;
 

@@ -146,6 +146,8 @@ void NoteWeightsOf(const QuantizedProduct& p) {
   NoteStack(p, p.scale.values.data, p.panels * p.scale_groups * kPanel * sizeof(float));
 }
 
+Sharing SharingOf(bool is_brief) { return is_brief ? Sharing::kBrief : Sharing::kLong; }
+
 bool IsEmpty(const Product& p) { return p.groups == 0 || p.rows == 0 || p.columns == 0; }
 
 template <class Problem>
@@ -164,7 +166,7 @@ void RunBlocks(const Problem& p, ProductKernel (*choose)(const Problem&, int64_t
   const ProductJob job(p, kernel, plan);
   ParallelFor(
       pool, plan.threads, plan.tasks, [&job](int64_t begin, int64_t end) { job.Run(begin, end); },
-      plan.is_brief);
+      SharingOf(plan.is_brief));
 }
 
 // The same, but a matrix that several groups pick is read once for all of them.
@@ -260,7 +262,7 @@ void ProductBatch::Finish() {
       begin -= count, end -= count;
     }
   };
-  ParallelFor(pool_, Min(threads, pool_.size()), tasks, run, is_brief);
+  ParallelFor(pool_, Min(threads, pool_.size()), tasks, run, SharingOf(is_brief));
   jobs_.clear();
 }
 

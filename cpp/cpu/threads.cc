@@ -22,6 +22,11 @@ namespace {
 constexpr std::chrono::microseconds kLinger{100};
 // Even a waiting helper costs a few cache misses to reach.
 constexpr double kMinNanosecondsPerThread = 3000;
+// Work on cached arrays comes in quick succession, so its helpers are waiting already. But
+// between some cores a cache line takes 300 ns, and each hand-off moves several.
+constexpr double kMinCachedNanosecondsPerThread = 4000, kWholePartNanoseconds = 25000;
+// With more threads than this, neighbours share a part of the tasks.
+constexpr int kMaxParts = 8;
 constexpr int kMaxHelpers = 255;
 // The caller invites this many helpers, and each of them this many more. Waking a thread takes
 // microseconds, so a caller that invited them all would spend longer on that than on its share.
@@ -52,10 +57,16 @@ struct Job {
   Pool* pool;
   int64_t tasks;
   int threads;
-  bool is_brief;
+  Sharing sharing;
+  int part_count;
   const int callers_core = CurrentCore();
-  std::atomic<int64_t> next{0}, done{0};
+  struct alignas(64) Part {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  alignas(64) std::atomic<int64_t> done{0};
   std::atomic<bool> out_of_memory{false};
+  Part parts[kMaxParts];
 
   struct Range {
     int64_t begin, end;
@@ -63,17 +74,23 @@ struct Job {
 
   // The range is empty if no task is left. Unlike a compare-and-swap, the addition never has to be
   // tried again, which with many threads would make each claim wait for all the others.
-  Range Claim() {
-    const int64_t left = tasks - next.load(std::memory_order_relaxed);
-    if (left <= 0) return {tasks, tasks};
-    const int64_t count = TasksToClaim(left, threads, is_brief);
-    const int64_t begin = next.fetch_add(count, std::memory_order_relaxed);
-    return {std::min(begin, tasks), std::min(begin + count, tasks)};
+  Range Claim(int thread) {
+    const int sharers = (threads + part_count - 1) / part_count;
+    for (int i = 0; i < part_count; ++i) {
+      Part& part = parts[(thread * part_count / threads + i) % part_count];
+      const int64_t left = part.end - part.next.load(std::memory_order_relaxed);
+      if (left <= 0) continue;
+      const bool is_brief = sharing == Sharing::kBrief || sharing == Sharing::kOwnAtOnce;
+      const int64_t count = TasksToClaim(left, sharers, is_brief);
+      const int64_t begin = part.next.fetch_add(count, std::memory_order_relaxed);
+      if (begin < part.end) return {begin, std::min(begin + count, part.end)};
+    }
+    return {tasks, tasks};
   }
 
   // Runs a range that this thread has claimed, and then others until none is left.
-  void Work(Range range) {
-    for (; range.begin < range.end; range = Claim()) {
+  void Work(int thread, Range range) {
+    for (; range.begin < range.end; range = Claim(thread)) {
       try {
         (*run)(range.begin, range.end);
       } catch (const std::bad_alloc&) {
@@ -98,7 +115,7 @@ Seat::Offer* const kNothing = &nothing;
 
 // Spins briefly, then lets other threads have the core, in case they outnumber the cores.
 void Relax(int spins) {
-  if (spins >= 64) return std::this_thread::yield();
+  if (spins >= 256) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -114,9 +131,9 @@ void Help(int number) {
     const std::unique_ptr<Seat::Offer> job(seat.offer.exchange(kNothing));
     Leave((*job)->callers_core);
     // While this helper holds a range the caller cannot return, and so the pool is safe to use.
-    const Job::Range range = (*job)->Claim();
+    const Job::Range range = (*job)->Claim(number + 1);
     if (range.begin < range.end) Invite(*job, kInvitations * (number + 1));
-    (*job)->Work(range);
+    (*job)->Work(number + 1, range);
     const auto deadline = std::chrono::steady_clock::now() + kLinger;
     for (int spins = 0; seat.offer.load(std::memory_order_relaxed) == kNothing; ++spins) {
       Seat::Offer* expected = kNothing;
@@ -151,7 +168,7 @@ void Invite(const std::shared_ptr<Job>& job, int first_seat) noexcept {
 }  // namespace
 
 void ParallelFor(Pool& pool, int threads, int64_t tasks,
-                 const std::function<void(int64_t, int64_t)>& run, bool is_brief) {
+                 const std::function<void(int64_t, int64_t)>& run, Sharing sharing) {
   if (threads <= 1 || tasks <= 1) return run(0, tasks);
   // Shared, because a helper may start after this call has returned.
   const auto job = std::make_shared<Job>();
@@ -159,11 +176,28 @@ void ParallelFor(Pool& pool, int threads, int64_t tasks,
   job->pool = &pool;
   job->tasks = tasks;
   job->threads = std::min<int64_t>(threads, tasks);
-  job->is_brief = is_brief;
+  job->sharing = sharing;
+  const int parts = sharing >= Sharing::kOwn ? std::min(job->threads, kMaxParts) : 1;
+  job->part_count = parts;
+  for (int i = 0; i < parts; ++i) {
+    job->parts[i].next.store(tasks * i / parts, std::memory_order_relaxed);
+    job->parts[i].end = tasks * (i + 1) / parts;
+  }
   Invite(job, 0);
-  job->Work(job->Claim());
+  job->Work(0, job->Claim(0));
   for (int spins = 0; job->done.load(std::memory_order_acquire) < tasks; ++spins) Relax(spins);
   if (job->out_of_memory) throw std::bad_alloc();
+}
+
+void ShareCached(Pool& pool, double nanoseconds, int64_t tasks,
+                 const std::function<void(int64_t, int64_t)>& run) {
+  const int threads = ThreadsForCached(pool.size(), nanoseconds);
+  const bool is_brief = nanoseconds < threads * kWholePartNanoseconds;
+  ParallelFor(pool, threads, tasks, run, is_brief ? Sharing::kOwnAtOnce : Sharing::kOwn);
+}
+
+int ThreadsForCached(int available, double nanoseconds) {
+  return std::clamp<double>(nanoseconds / kMinCachedNanosecondsPerThread, 1, available);
 }
 
 int64_t TasksToClaim(int64_t left, int threads, bool is_brief) {

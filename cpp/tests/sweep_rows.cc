@@ -28,12 +28,15 @@ struct Strides {
 };
 
 bool TakesIntegers(Operation operation) {
-  return operation == Operation::kIntToFloat || operation >= Operation::kIntAdd;
+  return operation == Operation::kIntToFloat ||
+         (operation >= Operation::kIntAdd && operation <= Operation::kSelect);
 }
 
-bool GivesIntegers(Operation operation) { return operation >= Operation::kLess; }
+bool GivesIntegers(Operation operation) {
+  return operation >= Operation::kLess && operation <= Operation::kSelect;
+}
 
-Estimate OfFloats(Operation operation, double a, double b) {
+Estimate OfFloats(Operation operation, double a, double b, double c = 0) {
   const auto near = [](double value, double roundings) {
     return Estimate{value, roundings * 0x1p-24 * std::abs(value) + 0x1p-119};
   };
@@ -49,6 +52,14 @@ Estimate OfFloats(Operation operation, double a, double b) {
     case Operation::kTanh: return near(std::tanh(a), 8);
     case Operation::kErf: return near(std::erf(a), 8);
     case Operation::kErfc: return near(std::erfc(a), 16 + 2 * std::min(a * a, 100.0));
+    case Operation::kLog: return near(std::abs(a) < 0x1p-126 ? -INFINITY : std::log(a), 6);
+    case Operation::kLog1p: return near(std::log1p(a), 8);
+    case Operation::kExpm1: return near(std::expm1(a), 12);
+    case Operation::kSin: return near(std::sin(a), 6);
+    case Operation::kCos: return near(std::cos(a), 6);
+    case Operation::kFloor: return {std::floor(a)};
+    case Operation::kPower: return near(std::pow(a, b), 2);
+    case Operation::kMultiplyAdd: return {a * b + c, 0x1p-23 * (std::abs(a * b) + std::abs(c))};
     case Operation::kAdd: return near(a + b, 1);
     case Operation::kSubtract: return near(a - b, 1);
     case Operation::kMultiply: return near(a * b, 1);
@@ -86,7 +97,7 @@ double OfIntegers(Operation operation, int64_t a, int64_t b, int64_t c) {
 Array Operand(Operation operation, int64_t size, Random& random) {
   const Type type = TakesIntegers(operation) ? random.Pick({Type::kI32, Type::kI8, Type::kU8})
                                              : random.Pick({Type::kF32, Type::kBF16, Type::kF16});
-  Array array(type, size, random, random.Pick({1e-3, 1.0, 6.0, 100.0}));
+  Array array(type, size, random, random.Pick({1e-3, 1.0, 6.0, 100.0, 1e4}));
   for (int64_t i = 0; i < size; i += random.Between(1, 9)) array.Set(i, random.Between(0, 1));
   if (!TakesIntegers(operation) && random.OneIn(2)) {
     array.Set(random.Between(0, size - 1), random.Pick<double>({NAN, INFINITY, -INFINITY}));
@@ -137,7 +148,7 @@ void CheckRows(Checker& checker, Operation operation, int64_t rows, int64_t widt
       const double a = in[0][at(0, k)], b = in[1][at(1, k)], c = in[2][at(2, k)];
       out.Expect(at(3, k), reduces                    ? total
                            : TakesIntegers(operation) ? Estimate{OfIntegers(operation, a, b, c)}
-                                                      : OfFloats(operation, a, b));
+                                                      : OfFloats(operation, a, b, c));
     }
   }
   const Instruction program[] = {{Operation::kLoad, 0, {0}},
@@ -151,7 +162,7 @@ void CheckRows(Checker& checker, Operation operation, int64_t rows, int64_t widt
 }  // namespace
 
 void SweepRows(Checker& checker) {
-  for (auto i = int64_t(Operation::kSum); i <= int64_t(Operation::kSelect); ++i) {
+  for (auto i = int64_t(Operation::kSum); i <= int64_t(Operation::kMultiplyAdd); ++i) {
     const Operation operation = static_cast<Operation>(i);
     for (int64_t width : {1, 3, 8, 15, 16, 17, 32, 63, 64, 65, 200, 1024, 1030, 2100}) {
       CheckRows(checker, operation, 1 + (i + width) % 5, width);

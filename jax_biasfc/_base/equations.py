@@ -30,12 +30,12 @@ _INDEXING = "dimension_numbers indices_are_sorted unique_indices out_sharding"
 # The parameters of each primitive that a pattern or a chain reads, in any supported version of JAX.
 # A result's type, shape and sharding are read from its abstract value.
 _GROUPS = {
-    "add add_any sub div max min neg abs square pow clamp is_finite erf select_n": _known(),
+    "add add_any sub div max min neg abs square pow clamp is_finite erf floor select_n": _known(),
     "one_minus_square": _known(),
     "lt le gt ge eq ne and or xor not": _known(),
     "shift_left shift_right_arithmetic shift_right_logical": _known(),
     "copy stop_gradient dynamic_update_slice": _known(),
-    "sqrt rsqrt exp logistic tanh erfc": _known(unset="accuracy"),
+    "sqrt rsqrt exp logistic tanh erfc log log1p expm1 sin cos": _known(unset="accuracy"),
     "mul": _known(unset="out_dtype"),
     "integer_pow": _known("y"),
     "convert_element_type": _known("new_dtype weak_type sharding"),
@@ -180,10 +180,6 @@ def exponent(power: JaxprEqn) -> float | None:
         return float(power.params["y"])
     atom = power.invars[1]
     return float(atom.val) if isinstance(atom, core.Literal) and not jnp.ndim(atom.val) else None
-
-
-def names_accuracy(eqn: JaxprEqn) -> bool:
-    return eqn.params.get("accuracy") is not None
 
 
 def reduced_axes(eqn: JaxprEqn) -> tuple[int, ...]:

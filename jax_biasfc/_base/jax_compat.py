@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.mlir import ir
 from jax.interpreters import partial_eval
 
 _KINDS = {
@@ -56,6 +57,15 @@ def constants_first(function: ClosedJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """The same, but the jaxpr takes those constants as its first arguments."""
     jaxpr, consts = opened(function)
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), consts
+
+
+def is_donated(value: Any) -> bool:
+    """Whether a value of the program that is being lowered is an argument that was donated."""
+    if not isinstance(value, ir.BlockArgument):
+        return False
+    attributes = value.owner.owner.attributes
+    own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
+    return any(name in own for name in ("tf.aliasing_output", "jax.buffer_donor"))
 
 
 def define_pruning(primitive: core.Primitive, rule: Callable[[list[bool], JaxprEqn], Any]) -> None:

@@ -1,54 +1,121 @@
-"""What a chain gains over XLA."""
+"""What work takes in XLA and in a chain, in nanoseconds. docs/performance.md explains the terms.
 
-from collections.abc import Sequence
+The figures are rough, and the same on every CPU, so that a program's bits do not depend on timing.
+"""
 
-from jax_biasfc._runtime.policy import ProductWork
+import math
+from typing import Any, NamedTuple
 
-_SMALL_WIDE = 1 << 16
-_FEW_ENTRIES = 1 << 12  # One at a time, these take no longer than it does to leave a chain.
-_WIDE_ROW = 16  # A row of this many entries fills a vector.
-# With a shorter side, XLA is faster on a large float32 layer, or on the heads of attention.
-_SHORT_SIDE, _SHORT_HEAD, _SHORT_SEQUENCE = 256, 32, 128
-_CROSSING_BYTES = 4 << 20  # So much still lies in a cache when its turn comes.
+from jax.extend.core import JaxprEqn
 
+from jax_biasfc._base import dot_eqns, equations
 
-def pays_for_chain(calls: int, dots: Sequence[ProductWork], reduces: bool) -> bool:
-    """For a chain of these kernels' calls, and of `dots`, which alone would be left to XLA.
+_LANES = 16  # A row of this many entries fills a vector.
+_SMALL = 1 << 12  # Even one at a time, so many entries take no longer than leaving a chain does.
+_NARROW_ROWS = 1 << 11  # So many rows may leave most of each vector empty.
 
-    Around one product, a chain would only do what XLA's two fusions do. With no call to save, its
-    gain is in attention's softmax, if that is large. XLA fuses a norm with a float32 product.
-    """
-    large = sum(w.groups > 1 and w.groups * w.rows * w.columns >= _SMALL_WIDE for w in dots)
-    return calls + len(dots) > 1 and (calls > 0 or (reduces and large > 1))
+CACHED_BYTES = 12 << 20  # More weights than this come from memory each time that they are read.
+CROSSING_BYTES = 4 << 20  # So much still lies in a cache when its turn comes.
+SPARE_BYTES = 6 << 20  # What a function may hold beyond XLA's temporaries, to make loops faster.
+BRIEF = 60_000  # A program that is over sooner would be over before a thread had woken.
 
 
-def joins_chain(work: ProductWork) -> bool:
-    """Whether a chain takes a product that has no call of its own, sooner than end there."""
-    if work.groups * work.rows * work.depth * work.columns < _SMALL_WIDE * _WIDE_ROW:
-        return True
-    short, long = sorted((work.depth, work.columns))
-    is_attention = work.groups > 1 and short >= _SHORT_HEAD and long >= _SHORT_SEQUENCE
-    return work.weights == "float32" and (is_attention or short >= _SHORT_SIDE)
+class Times(NamedTuple):
+    xla: float
+    chain: float
+
+    @property
+    def gain(self) -> float:
+        return self.xla - self.chain
 
 
-def ends_chain(total: int, largest: int) -> bool:
+# Entering a chain, with the values that XLA must then store; and a round of a loop.
+ENTRY = Times(xla=0, chain=700)
+ROUND = Times(xla=100, chain=40)
+
+
+def total(times: list[Times], repeats: float = 1) -> Times:
+    return Times(*(repeats * sum(t[side] for t in times) for side in range(2)))
+
+
+class Sizes(NamedTuple):
+    """`groups` products of `[rows, depth]` and `[depth, columns]`."""
+
+    groups: int
+    rows: int
+    depth: int
+    columns: int
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Sizes":
+        (x, w, _), dot = equations.avals_of(eqn), dot_eqns.dot(eqn)
+        groups, depth = (math.prod(x.shape[a] for a in axes[0]) for axes in (dot.batch, dot.summed))
+        return cls(groups, x.size // (groups * depth), depth, w.size // (groups * depth))
+
+
+def _vectors(width: int) -> int:
+    return -(-width // _LANES)
+
+
+def _width(aval: Any) -> int:
+    """The length of its rows: the last axis that has more than one entry."""
+    return next((size for size in reversed(aval.shape) if size > 1), 1)
+
+
+def of_product(sizes: Sizes) -> Times:
+    groups, rows, depth, columns = sizes
+    if columns < min(rows, _LANES // 2):
+        rows, columns = columns, rows
+    # A weight is loaded once, which takes as long as multiplying it by a few rows. XLA copies it.
+    ours = 60 + groups * (20 + (depth + 8) * _vectors(columns) * (rows + 3) * 0.14)
+    theirs = groups * (depth + 8) * max(columns, 4) * (rows + 7) * 0.011
+    is_inlined = rows * depth * columns <= 1 << 12
+    return Times(xla=theirs * 3 if is_inlined else theirs + 600, chain=ours)
+
+
+def of_call(entries: int) -> Times:
+    """For one of our kernels, whose operands and results have so many entries."""
+    return Times(xla=1500 + entries * 0.05, chain=200 + entries * 0.05)
+
+
+def of_rows(aval: Any, is_function: bool = False) -> Times:
+    """For one elementwise operation, a reduction, or a copy."""
+    width = _width(aval)
+    vectors = aval.size // width * _vectors(width)
+    return Times(
+        xla=3 + aval.size * (0.3 if is_function else 0.03),
+        chain=15 + vectors * (3 if is_function else 0.4),
+    )
+
+
+def pays(times: Times) -> bool:
+    """The margin allows for how rough the figures are."""
+    return times.xla > 1.1 * times.chain
+
+
+def is_small(entries: int) -> bool:
+    return entries <= _SMALL
+
+
+def suits_product(eqn: JaxprEqn) -> bool:
+    """Whether a chain takes the product, sooner than end there."""
+    times = of_product(Sizes.of(eqn))
+    return times.chain < 2 * times.xla + 2 * ENTRY.chain
+
+
+def suits_rows(aval: Any) -> bool:
+    width = _width(aval)
+    return bool(2 * width >= _LANES or aval.size // width <= _NARROW_ROWS)
+
+
+def ends_chain(crossing: int, largest: int) -> bool:
     """For the bytes that pass between a chain and XLA, which all exist at once."""
-    return total - largest > _CROSSING_BYTES
+    return crossing - largest > CROSSING_BYTES
 
 
 def outgrows_chain(entries: int, held: int) -> bool:
     """Whether to leave XLA a broadcast of `held` entries, which it may fuse with a sum."""
-    return 4 * entries > _CROSSING_BYTES and entries > 4 * held
-
-
-def suits_rows(entries: int, width: int) -> bool:
-    """Whether a row program is as fast as XLA. Narrow rows leave most of each vector empty."""
-    return entries <= _FEW_ENTRIES or width >= _WIDE_ROW
-
-
-def moves_into_chain(entries: int) -> bool:
-    """Whether work that comes before a chain joins it. XLA may fold or hoist larger work."""
-    return entries <= _SMALL_WIDE
+    return 4 * entries > CROSSING_BYTES and entries > 4 * held
 
 
 def is_worth_storing(result_bytes: int, operand_bytes: int) -> bool:

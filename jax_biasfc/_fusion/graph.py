@@ -80,7 +80,7 @@ class Node:
 
     @property
     def is_product(self) -> bool:
-        return self.role is Role.CALL or self.kind in roles.PRODUCTS
+        return self.role in (Role.CALL, Role.LOOP) or self.kind in roles.PRODUCTS
 
     @property
     def overwrites(self) -> bool:

@@ -1,13 +1,14 @@
 """Marks a function's results, so that the lowering can compute them again in chains.
 
 The function stays in the jaxpr as it was. The mark takes its arguments and its results, and returns
-those results. So every transformation sees ordinary equations, and a rule has only to step aside.
+those results. So every transformation sees ordinary equations, and most rules only step aside.
 Where chains are lowered in place of the results, XLA drops the equations that computed those.
 """
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_biasfc._base import equations, jax_compat
 from jax_biasfc._fusion import emit, partition, passes, roles
+from jax_biasfc._fusion.estimates import Setting
 from jax_biasfc._fusion.graph import Graph, mark_p
 from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.shortcut import shortcut_p
@@ -25,16 +27,19 @@ from jax_biasfc._runtime import policy
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Region:
+class Region:
     """Holds the jaxpr where JAX neither prints nor searches it a second time."""
 
     jaxpr: Jaxpr
+
+    def __call__(self, *arrays: Any) -> list[Array]:
+        return core.jaxpr_as_fun(ClosedJaxpr(self.jaxpr, ()))(*arrays)
 
     def __str__(self) -> str:
         return f"{len(self.jaxpr.eqns)} equations"
 
 
-def _plain(*values: Any, region: _Region) -> list[Any]:
+def _plain(*values: Any, region: Region) -> list[Any]:
     return list(values[len(region.jaxpr.invars) :])
 
 
@@ -82,33 +87,33 @@ def run_marked(function: ClosedJaxpr) -> list[Array]:
     places = list(itertools.compress(range(len(results)), is_made))
     jaxpr, is_read = partial_eval.dce_jaxpr(jaxpr, is_made)
     operands = [*itertools.compress(consts, is_read), *(results[i] for i in places)]
-    marked = mark_p.bind(*operands, region=_Region(jaxpr))
+    marked = mark_p.bind(*operands, region=Region(jaxpr))
     for i, result in zip(places, marked, strict=True):
         results[i] = result
     return results
 
 
-def _jvp(values: Sequence[Any], tangents: Sequence[Any], *, region: _Region) -> Any:
-    return _plain(*values, region=region), _plain(*tangents, region=region)
+def call_marked(fun: Callable[[], Any]) -> Any:
+    traced, shapes = jax.make_jaxpr(fun, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), run_marked(traced))
 
 
-def _transpose(cotangents: Sequence[Any], *values: Any, region: _Region) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *values: Any, region: Region) -> list[Any]:
     pairs = zip(cotangents, _plain(*values, region=region), strict=True)
     passed = [g if ad.is_undefined_primal(value) else None for g, value in pairs]
     return [None] * len(region.jaxpr.invars) + passed
 
 
-def _batch(values: Sequence[Array], dims: Sequence[Any], *, region: _Region) -> Any:
+def _batch(values: Sequence[Array], dims: Sequence[Any], *, region: Region) -> Any:
     count, placed = len(region.jaxpr.invars), _plain(*dims, region=region)
-    function = core.jaxpr_as_fun(ClosedJaxpr(region.jaxpr, ()))
     try:
-        mapped = jax.make_jaxpr(jax.vmap(function, tuple(dims[:count]), placed))(*values[:count])
+        mapped = jax.make_jaxpr(jax.vmap(region, tuple(dims[:count]), placed))(*values[:count])
     except ValueError:  # A loop around the mark may map other values than the function does.
         return _plain(*values, region=region), placed
     jaxpr, consts = jax_compat.constants_first(mapped)
     if not _is_ordinary(jaxpr):
         return _plain(*values, region=region), placed
-    return mark_p.bind(*consts, *values, region=_Region(jaxpr)), placed
+    return mark_p.bind(*consts, *values, region=Region(jaxpr)), placed
 
 
 def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
@@ -117,12 +122,25 @@ def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn 
     smaller = eqn.replace(
         invars=list(itertools.compress(eqn.invars, kept)),
         outvars=list(itertools.compress(eqn.outvars, used)),
-        params={"region": _Region(jaxpr)},
+        params={"region": Region(jaxpr)},
     )
     return kept, smaller if any(used) else None
 
 
-def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: _Region) -> Any:
+def _donors(values: Sequence[Any], given: Sequence[Any], made: Sequence[Any]) -> list[int | None]:
+    """For each result, the donated argument that JAX will give it: the first left of its type.
+
+    That is a guess if the function is only part of a program. A wrong one costs a copy.
+    """
+    waiting = collections.defaultdict(collections.deque)
+    for i, (value, aval) in enumerate(zip(values, given, strict=True)):
+        if jax_compat.is_donated(value):
+            waiting[aval.shape, aval.dtype].append(i)
+    queues = [waiting[aval.shape, aval.dtype] for aval in made]
+    return [queue.popleft() if queue else None for queue in queues]
+
+
+def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: Region) -> Any:
     module, count = ctx.module_context, len(region.jaxpr.invars)
     context = module.axis_context
     is_alone = isinstance(context, mlir.ShardingContext) and context.num_devices == 1
@@ -132,17 +150,18 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: _Region)
     if not (graph := planned(region.jaxpr)).is_improved:
         return values[count:]
 
+    donors = _donors(values[:count], ctx.avals_in[:count], ctx.avals_out)
+
     def chained(*arrays: Array) -> list[Array]:
-        return emit.run(graph, arrays)
+        return emit.run(graph, arrays, Setting.of(graph), donors)
 
     return mlir.lower_fun(chained)(ctx.replace(avals_in=ctx.avals_in[:count]), *values[:count])
 
 
 mark_p.def_impl(_plain)
 mark_p.def_abstract_eval(_plain)
-ad.primitive_jvps[mark_p] = _jvp
 ad.primitive_transposes[mark_p] = _transpose
 batching.primitive_batchers[mark_p] = _batch
 jax_compat.define_pruning(mark_p, _drop_unused)
 mlir.register_lowering(mark_p, lambda _, *values, region: _plain(*values, region=region))
-mlir.register_lowering(mark_p, _lower_for_cpu, platform="cpu")
+mlir.register_lowering(mark_p, _lower_for_cpu, platform="cpu", cacheable=False)

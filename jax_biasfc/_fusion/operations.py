@@ -16,10 +16,10 @@ class Operation(enum.IntEnum):
     """In the order of cpp/row_program.h, which describes them."""
 
     CONSTANT, LOAD, STORE, SUM, LARGEST, ROUND_TO_BF16, ROUND_TO_F16, INT_TO_FLOAT = range(8)
-    SQRT, RSQRT, EXP, LOGISTIC, TANH, ERF, ERFC = range(8, 15)
-    ADD, SUBTRACT, MULTIPLY, DIVIDE, MAX, MIN, LESS, LESS_OR_EQUAL, EQUAL = range(15, 24)
-    INT_ADD, INT_SUBTRACT, INT_MULTIPLY, INT_MAX, INT_MIN = range(24, 29)
-    INT_LESS, INT_LESS_OR_EQUAL, INT_EQUAL, AND, OR, XOR, SELECT = range(29, 36)
+    SQRT, RSQRT, EXP, LOGISTIC, TANH, ERF, ERFC, LOG, LOG1P, EXPM1, SIN, COS, FLOOR = range(8, 21)
+    ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, MAX, MIN, LESS, LESS_OR_EQUAL, EQUAL = range(21, 31)
+    INT_ADD, INT_SUBTRACT, INT_MULTIPLY, INT_MAX, INT_MIN = range(31, 36)
+    INT_LESS, INT_LESS_OR_EQUAL, INT_EQUAL, AND, OR, XOR, SELECT, MULTIPLY_ADD = range(36, 44)
 
 
 # `emit(operation, *registers)` adds an instruction, and returns the register of its result.
@@ -27,7 +27,7 @@ Emit = Callable[..., int]
 # Takes an `Emit` and the operands' registers, and returns the result's.
 Translation = Callable[..., int]
 # No translation emits more instructions than this.
-LONGEST = 8
+LONGEST = 10
 
 FOLDS = {"reduce_sum": Operation.SUM, "reduce_max": Operation.LARGEST}
 _ROUNDINGS = {
@@ -79,10 +79,23 @@ def _arithmetic(prefix: str) -> dict[str, Translation]:
     }
 
 
-_FUNCTIONS = ("sqrt", "rsqrt", "exp", "logistic", "tanh", "erf", "erfc")
+# Each of these takes as long as several additions do.
+FUNCTIONS = (
+    *("sqrt", "rsqrt", "exp", "logistic", "tanh", "erf", "erfc"),
+    *("log", "log1p", "expm1", "sin", "cos", "floor"),
+)
+# A power is taken one entry at a time. That suits an optimizer's `decay ** step`.
+_MOST_POWERS = 16
 _BITWISE = {kind: _one(Operation[kind.upper()]) for kind in ("and", "or", "xor")}
-_OF_FLOATS = _arithmetic("") | {kind: _one(Operation[kind.upper()]) for kind in _FUNCTIONS}
+_OF_FLOATS = _arithmetic("") | {kind: _one(Operation[kind.upper()]) for kind in FUNCTIONS}
 _OF_FLOATS |= {
+    "one_minus_square": lambda emit, a: emit(
+        Operation.MULTIPLY,
+        *(
+            emit(op, constant(emit, 1, dtypes.FLOAT32), a)
+            for op in (Operation.ADD, Operation.SUBTRACT)
+        ),
+    ),
     "div": _one(Operation.DIVIDE),
     "neg": _with_bits(Operation.XOR, -(2**31)),
     "abs": _abs,
@@ -103,6 +116,13 @@ def _power(exponent: int, emit: Emit, base: int, *_: int) -> int:
     if exponent < 0:
         return emit(Operation.DIVIDE, constant(emit, 1, dtypes.FLOAT32), result)
     return result
+
+
+def _power_of_integer(emit: Emit, base: int, exponent: int) -> int:
+    """As a float, a large exponent is even. So the sign is the base's if the integer is odd."""
+    size = emit(Operation.POWER, _abs(emit, base), emit(Operation.INT_TO_FLOAT, exponent))
+    sign = emit(Operation.INT_MULTIPLY, exponent, constant(emit, -(2**31)))
+    return emit(Operation.OR, size, emit(Operation.AND, base, sign))
 
 
 def _conversion(old: DType, new: DType) -> Translation | None:
@@ -126,8 +146,14 @@ def _unrounded(eqn: JaxprEqn, kind: str) -> Translation | None:
         return _one(Operation.SELECT) if first == _BOOL and len(others) == 2 else None
     if kind in ("integer_pow", "pow") and dtypes.is_float(first):
         exponent = equations.exponent(eqn) or 0
-        return functools.partial(_power, int(exponent)) if exponent in (-1, 1, 2, 3, 4) else None
-    if result not in (first, _BOOL) or set(others) - {first} or equations.names_accuracy(eqn):
+        if exponent in (-2, -1, 1, 2, 3, 4):
+            return functools.partial(_power, int(exponent))
+        if kind == "integer_pow" or equations.avals_of(eqn)[-1].size > _MOST_POWERS:
+            return None
+        if dtypes.is_float(others[0]):
+            return _one(Operation.POWER)
+        return _power_of_integer if others[0] == dtypes.INT32 else None
+    if result not in (first, _BOOL) or set(others) - {first}:
         return None
     return _OF_TYPE.get(first, {}).get(kind)
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from jax_biasfc._fusion.schedule import Call, Rows
+from jax_biasfc._fusion.schedule import Call, Step
 from jax_biasfc._fusion.strided import Start, Strided
 from jax_biasfc._runtime.kernels import KERNELS
 
@@ -32,13 +32,13 @@ def _weights(call: Call, now: int) -> Strided | None:
     return Strided(w.storage, (size,), (1,), w.offset, starts) if is_known else None
 
 
-def _later_calls(steps: Sequence[Rows | list[Call]], now: int) -> Iterator[Call]:
+def _later_calls(steps: Sequence[Step], now: int) -> Iterator[Call]:
     for number in range(now + 1, len(steps)):
         if isinstance(step := steps[number], list):
-            yield from step
+            yield from (one for one in step if isinstance(one, Call))
 
 
-def after(steps: Sequence[Rows | list[Call]], now: int) -> list[Strided]:
+def after(steps: Sequence[Step], now: int) -> list[Strided]:
     """The first weights that are read after step `now`."""
     found, room = [], _MOST_BYTES
     for call in itertools.islice(_later_calls(steps, now), _MOST_RANGES):

@@ -2,19 +2,20 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns
+from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns, window_eqns
 from jax_biasfc._fusion import cost, operations
-from jax_biasfc._runtime import ffi, policy
+from jax_biasfc._runtime import ffi
 from jax_biasfc._runtime.kernels import KERNELS
 
 # The limits in cpp/row_program.h.
-MAX_RANK, _MAX_REDUCED_WIDTH = 6, 1 << 16
+MAX_RANK, MAX_REDUCED_WIDTH = 6, 1 << 16
 # The codes of `Type` in cpp/problems.h. A truth value is a byte.
 TYPES = {
     np.dtype(name): code
@@ -31,49 +32,45 @@ class Role(enum.Enum):
     VIEW = enum.auto()  # other strides on the same memory
     MAP = enum.auto()  # elementwise
     REDUCE = enum.auto()
-    JOIN = enum.auto()  # a concatenation
+    JOIN = enum.auto()  # a concatenation, or padding
     UPDATE = enum.auto()  # a `dynamic_update_slice`
     CALL = enum.auto()  # a custom call of ours
     DOT = enum.auto()  # a product that alone would be left to XLA
+    LOOP = enum.auto()  # a `scan` whose body is one chain; `partition` gives this role
 
 
 def is_scalar(aval: Any) -> bool:
-    return _is_held(aval) and not aval.shape
+    return is_held(aval) and not aval.shape
 
 
-def _is_held(aval: Any) -> bool:
+def is_held(aval: Any) -> bool:
     return getattr(aval, "dtype", None) in TYPES and sum(n != 1 for n in aval.shape) <= MAX_RANK
 
 
-def _width(aval: Any) -> int:
-    """The length of its rows: the last axis that has more than one entry."""
-    return next((size for size in reversed(aval.shape) if size > 1), 1)
+def last_run(axes: Sequence[int], shape: Sequence[int]) -> int:
+    """How many of the shape's last axes are among `axes`, or have one entry."""
+    is_kept = [size > 1 and axis not in axes for axis, size in enumerate(shape)]
+    return [*is_kept[::-1], True].index(True)
 
 
-def _is_last(axes: Any, shape: Any) -> bool:
-    """Whether `axes` are the last of those that have more than one entry, and in their order."""
-    own, every = ([a for a in given if shape[a] > 1] for given in (axes, range(len(shape))))
-    return own == every[len(every) - len(own) :]
-
-
-def dot_work(eqn: JaxprEqn) -> policy.ProductWork:
-    """Its weights' type is the wider one, which XLA multiplies in."""
-    (x, w, _), dot = equations.avals_of(eqn), dot_eqns.dot(eqn)
-    groups, depth = (math.prod(x.shape[a] for a in axes[0]) for axes in (dot.batch, dot.summed))
-    return policy.ProductWork(
-        groups=groups,
-        rows=x.size // (groups * depth),
-        depth=depth,
-        columns=w.size // (groups * depth),
-        indexed=False,
-        weights=max(x.dtype, w.dtype, key=lambda dtype: dtype.itemsize).name,
-    )
+def _reduction(eqn: JaxprEqn, kind: str) -> Role | None:
+    """Sums along rows are a row program's, and sums down columns are a product with ones."""
+    (first, result), axes = equations.avals_of(eqn), equations.reduced_axes(eqn)
+    if not dtypes.is_float(first.dtype) or first.dtype != result.dtype:
+        return None
+    in_rows = first.shape[first.ndim - last_run(axes, first.shape) :]
+    is_along_rows = math.prod(in_rows) * result.size == first.size
+    fits = max(in_rows, default=1) <= MAX_REDUCED_WIDTH
+    is_fast = is_along_rows or kind == "reduce_sum" or cost.is_small(first.size)
+    return Role.REDUCE if fits and is_fast else None
 
 
 def _is_view(eqn: JaxprEqn, kind: str) -> bool:
     first, *others = equations.avals_of(eqn)
     if kind == "convert_element_type":
         return bool(first.dtype == others[0].dtype)
+    if kind in operations.FOLDS:  # The gradient of a broadcast often sums over axes of one entry.
+        return bool(first.size == others[0].size)
     if kind == "reshape":
         return index_eqns.keeps_order(eqn)
     if kind == "broadcast_in_dim":
@@ -85,7 +82,7 @@ def _is_view(eqn: JaxprEqn, kind: str) -> bool:
 
 def role_of(eqn: JaxprEqn, kind: str | None) -> Role | None:
     avals = equations.avals_of(eqn)
-    if kind is None or not eqn.invars or not eqn.outvars or not all(map(_is_held, avals)):
+    if kind is None or not eqn.invars or not eqn.outvars or not all(map(is_held, avals)):
         return None
     if kind == "ffi_call":
         kernel = KERNELS.get(ffi.target_of(equations.custom_call(eqn).target))
@@ -98,20 +95,15 @@ def role_of(eqn: JaxprEqn, kind: str | None) -> Role | None:
     if kind == "dot_general":
         is_plain = not dot_eqns.dot(eqn).names_algorithm
         is_plain &= all(dtypes.is_float(aval.dtype) for aval in avals)
-        return Role.DOT if is_plain and cost.joins_chain(dot_work(eqn)) else None
+        return Role.DOT if is_plain and cost.suits_product(eqn) else None
     if kind == "dynamic_update_slice":
         return Role.UPDATE if all(start.dtype == dtypes.INT32 for start in avals[2:-1]) else None
 
-    first, result = avals[0], avals[-1]
-    if kind in operations.FOLDS and dtypes.is_float(first.dtype):
-        width = first.size // result.size
-        fits = 1 < width <= _MAX_REDUCED_WIDTH and first.dtype == result.dtype
-        is_last = _is_last(sorted(equations.reduced_axes(eqn)), first.shape)
-        is_fast = cost.suits_rows(first.size, width if is_last else 1)
-        return Role.REDUCE if fits and is_fast else None
-    if not cost.suits_rows(result.size, _width(result)):
-        return None
+    if kind in operations.FOLDS:
+        return _reduction(eqn, kind)
     if kind in ("concatenate", "stack"):
-        is_fast = all(cost.suits_rows(result.size, _width(piece)) for piece in avals[:-1])
-        return Role.JOIN if is_fast and len(eqn.invars) <= 64 else None
-    return Role.MAP if operations.translation(eqn) else None
+        return Role.JOIN if len(eqn.invars) <= 64 and all(map(cost.suits_rows, avals)) else None
+    if kind == "pad":
+        is_plain = all(min(low, high) >= 0 == gap for low, high, gap in window_eqns.paddings(eqn))
+        return Role.JOIN if is_plain and cost.suits_rows(avals[0]) else None
+    return Role.MAP if operations.translation(eqn) and cost.suits_rows(avals[-1]) else None

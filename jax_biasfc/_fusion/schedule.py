@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-from jax_biasfc._fusion import operations
+from jax_biasfc._fusion import cost, operations
 from jax_biasfc._fusion.operations import Operation, Translation
-from jax_biasfc._fusion.strided import Strided
+from jax_biasfc._fusion.strided import Storage, Strided
 
-_REGISTERS = 64  # as in cpp/row_program.h
+_REGISTERS = 160  # as in cpp/row_program.h
+# Results that are computed side by side all exist at once.
+_SIDE_BY_SIDE_BYTES = 1 << 20
 
 
 @dataclasses.dataclass
@@ -30,6 +33,10 @@ class Rows:
         array = array.squeezed()
         return array if array.shape == self.shape else array.broadcast(self.shape)
 
+    @property
+    def loads(self) -> list[Strided]:
+        return [key[1] for key in self.instructions if key[0] is Operation.LOAD]
+
     def has_room_for(self, operands: int) -> bool:
         return len(self.instructions) + operands + operations.LONGEST <= _REGISTERS
 
@@ -42,11 +49,56 @@ class Call:
     attributes: dict[str, Any]
 
 
+@dataclasses.dataclass
+class Product:
+    """`out = addend + x . w`. Each array has two axes of groups, and then those of its matrix."""
+
+    x: Strided
+    w: Strided
+    out: Strided
+    addend: Strided | None
+
+    target: ClassVar[str] = "product"
+
+    @property
+    def operands(self) -> list[Strided | None]:
+        return [self.x, self.w, self.addend]
+
+    @property
+    def results(self) -> list[Strided]:
+        return [self.out]
+
+
+class LoopStart(NamedTuple):
+    counter: Strided
+    rounds: int
+    is_reversed: bool
+
+
+class LoopEnd(NamedTuple):
+    start: int
+
+
+# The calls and products of a list run side by side.
+Step = Rows | list[Call | Product] | LoopStart | LoopEnd
+
+
+def arrays_of(step: Step) -> list[Strided]:
+    """All that it reads or writes."""
+    arrays: list[Strided] = [step.counter] if isinstance(step, LoopStart) else []
+    if isinstance(step, Rows):
+        arrays = [*step.loads, *step.stores]
+    elif isinstance(step, list):
+        arrays = [a for call in step for a in (*call.operands, *call.results) if a is not None]
+    return [*arrays, *(start.scalar for array in arrays for start in array.starts)]
+
+
 class Schedule:
     def __init__(self) -> None:
-        # A list of calls runs side by side.
-        self.steps: list[Rows | list[Call]] = []
-        self._readers: dict[Any, int] = {}  # for each `x`, the last step of calls that reads it
+        self.steps: list[Step] = []
+        self._readers: dict[Storage, int] = {}  # for each `x`, the last step of calls that reads it
+        self._last_calls = -1
+        self._floor = -1  # No work may join a step up to this one: it starts or ends a loop.
 
     def _note_read(self, array: Strided, number: int) -> None:
         array.storage.last_read = max(array.storage.last_read, number)
@@ -63,10 +115,14 @@ class Schedule:
         storage.last_write = max(storage.last_write, number)
         self._note_starts(array, number)
 
-    def _rows_for(self, operands: Sequence[Strided], after: int, reduces: bool) -> int:
+    def _rows_for(
+        self, operands: Sequence[Strided], result: Strided, after: int, reduces: bool
+    ) -> int:
         """The step that computes the last of the operands, or else the last step, or a new one."""
         shape = operands[0].squeezed().shape
         ready = max(array.storage.last_write for array in operands)
+        if not cost.is_small(math.prod(shape)):  # `placement` has put it where it is needed.
+            after = max(after, self._last_calls)
         for number in (ready, len(self.steps) - 1):
             if number <= after or not isinstance(step := self.steps[number], Rows):
                 continue
@@ -77,6 +133,11 @@ class Schedule:
                 and all(
                     array.storage.last_write < number or step.fitted(array) in step.stores
                     for array in operands
+                )
+                # A program may overwrite only the very entries that it has loaded.
+                and all(
+                    array.storage is not result.storage or array == step.fitted(result)
+                    for array in (step.loads if result.storage.last_read == number else ())
                 )
             ):
                 return number
@@ -94,10 +155,11 @@ class Schedule:
     ) -> None:
         """The operands have one shape. So has the result, but for the last axis if it `reduces`."""
         starts = [start.scalar for array in (*operands, result) for start in array.starts]
-        after = max((scalar.storage.last_write for scalar in starts), default=-1)
+        after = max((self._floor, *(scalar.storage.last_write for scalar in starts)))
         if overwrites:
-            after = max(after, result.storage.last_read, result.storage.last_write)
-        step = self.steps[number := self._rows_for(operands, after, reduces)]
+            is_in_place = result.is_whole and result.shape == operands[0].shape
+            after = max(after, result.storage.last_read - is_in_place, result.storage.last_write)
+        step = self.steps[number := self._rows_for(operands, result, after, reduces)]
         assert isinstance(step, Rows)
         step.reduces |= reduces
         registers = map(functools.partial(self._register, step, number), operands)
@@ -113,20 +175,52 @@ class Schedule:
         self._note_read(array, number)
         return step.emit(Operation.LOAD, array)
 
-    def call(self, call: Call) -> None:
-        """Products of one `x` run side by side, so that threads wait for each other once."""
+    def _has_room(self, number: int, call: Call | Product) -> bool:
+        calls = self.steps[number]
+        assert isinstance(calls, list)
+        results = [array for one in (*calls, call) for array in one.results]
+        return sum(a.size * a.storage.dtype.itemsize for a in results) <= _SIDE_BY_SIDE_BYTES
+
+    def call(self, call: Call | Product) -> None:
+        """Products run side by side where they can, so that threads wait for each other once."""
         operands = [array for array in call.operands if array is not None]
-        needed = [*operands, *(start.scalar for array in operands for start in array.starts)]
-        ready, x = max(array.storage.last_write for array in needed), operands[0].storage
-        number = self._readers.get(x, -1)
-        if number <= ready or call.results[0].storage is x:
-            number = self._readers[x] = len(self.steps)
+        starts = [start.scalar for array in (*operands, *call.results) for start in array.starts]
+        after = max(
+            self._floor,
+            *(array.storage.last_write for array in (*operands, *starts, *call.results)),
+            *(array.storage.last_read for array in call.results),
+        )
+        x = operands[0].storage
+        earlier = (self._readers.get(x, -1), self._last_calls)
+        number = next((n for n in earlier if n > after and self._has_room(n, call)), None)
+        if number is None:
+            number = self._last_calls = len(self.steps)
             self.steps.append([])
         calls = self.steps[number]
         assert isinstance(calls, list)
         calls.append(call)
+        self._readers[x] = number
         for array in operands:
             self._note_read(array, number)
         for array in call.results:
             self._note_write(array, number)
             self._note_read(array, number)  # A call cannot skip a result that goes unused.
+
+    def start_loop(self, start: LoopStart) -> int:
+        self._floor = len(self.steps)
+        self.steps.append(start)
+        self._note_write(start.counter, self._floor)
+        return self._floor
+
+    def end_loop(self, start: int, kept: Sequence[Strided]) -> None:
+        """What the loop reads from before it, and what is `kept`, must last through all rounds."""
+        end = self._floor = len(self.steps)
+        used = {array.storage for step in self.steps[start:] for array in arrays_of(step)}
+        for storage in used:
+            if storage.first_write <= start and storage.last_read >= start:
+                storage.last_read = end
+        for array in (*kept, *arrays_of(self.steps[start])):
+            self._note_write(array, start)
+            self._note_write(array, end)
+            self._note_read(array, end)
+        self.steps.append(LoopEnd(start))

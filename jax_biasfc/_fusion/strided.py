@@ -19,6 +19,7 @@ class Storage:
     first_write: int = -1
     last_write: int = -1
     last_read: int = -1
+    is_carried: bool = False  # Each round of a loop writes it again.
 
     @property
     def is_literal(self) -> bool:
@@ -51,6 +52,10 @@ class Strided:
     def whole(cls, storage: Storage, shape: Sequence[int]) -> Self:
         return cls(storage, tuple(shape), _packed(shape))
 
+    @classmethod
+    def fresh(cls, dtype: DType, shape: Sequence[int], given: Value | None = None) -> Self:
+        return cls.whole(Storage(dtype, math.prod(shape), given), shape)
+
     def with_axes(self, shape: Sequence[int], strides: Sequence[int]) -> "Strided":
         return Strided(self.storage, tuple(shape), tuple(strides), self.offset, self.starts)
 
@@ -61,13 +66,26 @@ class Strided:
         return self.picked([axis for axis, size in enumerate(self.shape) if size != 1])
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def is_contiguous(self) -> bool:
         own = self.squeezed()
         return own.strides == _packed(own.shape) and not self.storage.is_literal
 
     @property
     def is_whole(self) -> bool:
-        return self.is_contiguous and math.prod(self.shape) == self.storage.size
+        return self.is_contiguous and self.size == self.storage.size
+
+    @property
+    def memory_order(self) -> list[int]:
+        """Its axes, from that of the longest stride."""
+        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+
+    @property
+    def is_permuted_whole(self) -> bool:
+        return self.picked(self.memory_order).is_whole and not self.starts
 
     def broadcast(self, shape: Sequence[int], places: Sequence[int] | None = None) -> "Strided":
         """`places` says where its axes go. By default it has all of them, or none."""

@@ -227,6 +227,7 @@ class Product(Op):
             columns=axes.count(plan.columns, sizes),
             indexed="index" in operands,
             weights=operands["w"].dtype.name,
+            is_rewritten=self.name == "accelerate",
             in_bf16=self.dtype != dtypes.FLOAT64 and (is_narrow or self.rounds_to_bf16(operands)),
         )
 

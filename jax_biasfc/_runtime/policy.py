@@ -55,6 +55,7 @@ class ProductWork:
     indexed: bool  # the weights are picked from a stack, which XLA would copy
     weights: str  # a type's name, or "quantized"
     interleaved: bool = False  # the groups' matrices alternate row by row, and XLA would sort them
+    is_rewritten: bool = False  # it is the program's own, so a chain may take it if we do not
     in_bf16: bool = False  # the kernel would get both sides as bfloat16
 
 
@@ -206,6 +207,13 @@ def _cpu_product(work: ProductWork) -> Choice:
     small = _SMALL_CACHE if work.interleaved else _SMALL_WIDE if wide else _SMALL
     if work.groups * matrix < small:
         return Choice(False, "too small to pay for a call")
+    if (
+        work.is_rewritten
+        and wide
+        and not (work.indexed or work.interleaved)
+        and matrix < _BEYOND_CACHE // 2
+    ):
+        return Choice(False, "alone, it is no faster while its weights are in cache")
     is_narrow_stack = work.indexed and work.weights == "bfloat16"
     if is_narrow_stack and work.rows > (_INTERLEAVED_ROWS if work.interleaved else _MANY_ROWS):
         return Choice(True, "XLA would widen the whole stack to take a matrix from it")

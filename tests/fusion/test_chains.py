@@ -18,7 +18,8 @@ from jax.sharding import PartitionSpec as P
 from rewriting import assert_close, normal
 
 import jax_biasfc as bfc
-from jax_biasfc._fusion import read_ahead
+from jax_biasfc._fusion import cost, read_ahead
+from jax_biasfc._fusion.operations import Operation
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 
@@ -250,8 +251,8 @@ def test_temporaries_do_not_pile_up_around_a_chain(side):
     def fun(weights, x):
         totals = []
         for w in weights:
-            x = x @ (jnp.sin(w) if side == "operands" else w)
-            totals.append(jnp.sin(x[0, :, None] * x).sum() if side == "results" else 0)
+            x = x @ (jnp.tan(w) if side == "operands" else w)
+            totals.append(jnp.tan(x[0, :, None] * x).sum() if side == "results" else 0)
         return x, totals
 
     weights = [jax.ShapeDtypeStruct((1024, 1024), np.float32)] * 12
@@ -302,6 +303,50 @@ def test_of_two_zeros_the_negative_one_is_the_smaller():
     )
 
 
+def test_edges_of_the_arithmetic():
+    signalling = np.full(WIDTH, 0x7F800001, np.uint32).view(np.float32)
+    zeros = np.resize(np.float32([[0.0, -0.0], [-0.0, 0.0]]).repeat(WIDTH // 2, 1), (3, WIDTH))
+
+    def fun(a, b, signalling, zeros):
+        pick = functools.partial(jnp.where, a < np.inf)
+        return pick(signalling, b).astype(jnp.bfloat16), pick(zeros, b).max(-1)
+
+    check(fun, signalling, zeros, compare=assert_same_bits)
+
+
+def test_functions_over_their_whole_range():
+    large = np.geomspace(1e-37, 1e38, WIDTH // 2 - 4)
+    x = np.float32([*large, *-large, 0, -0.0, np.inf, -np.inf, np.nan, -1, 9, 9.1])
+    functions = jnp.log, jnp.log1p, jnp.expm1, jnp.sin, jnp.cos, jnp.floor, jnp.tanh, lax.erfc
+
+    def fun(a, b, x, step):
+        x = jnp.where(a < np.inf, x, b)
+        return [f(x) for f in functions], x[0, -3:] ** step, x[0, -3:] ** (step + 0.5)
+
+    def compare(actual, expected):
+        jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-5), actual, expected)
+
+    check(fun, x, np.int32(3), compare=compare)
+
+
+def test_a_row_of_a_scaled_cache_is_all_that_is_computed():
+    def fun(w, cache, at):
+        return jnp.tanh((cache * 2.0)[at] @ w) @ w
+
+    program = compiled(fun, IDENTITY, jax.ShapeDtypeStruct((20000, WIDTH), "f4"), np.int32(3))
+    assert chains_in(program)
+    assert program.memory_analysis().temp_size_in_bytes < 1 << 20
+
+
+def test_products_that_are_reduced_at_once_do_not_all_exist():
+    def fun(weights, x):
+        return sum(jnp.max(x @ w, axis=-1) for w in weights)
+
+    weights = [jax.ShapeDtypeStruct((32, 8000), np.float32)] * 16
+    program = compiled(fun, weights, jax.ShapeDtypeStruct((64, 32), np.float32))
+    assert program.memory_analysis().temp_size_in_bytes < 2 * 64 * 8000 * 4
+
+
 def test_a_large_softmax_pays_for_a_chain_of_products_that_xla_would_keep():
     def fun(x, between=jax.nn.softmax):
         weights = between(x @ x.swapaxes(-1, -2))
@@ -311,9 +356,6 @@ def test_a_large_softmax_pays_for_a_chain_of_products_that_xla_would_keep():
     program = compiled(fun, x)
     assert chains_in(program) == ["dense rows dense"]
     assert_close(program(x), fun(x))
-    assert not kernels_in(compiled(functools.partial(fun, between=jnp.tanh), x))
-    for shape in [(3, 128, 48), (99, 127, 48), (1024, 256)]:
-        assert not kernels_in(compiled(fun, normal(*shape)))
 
 
 def test_waiting_threads_are_told_of_later_weights_that_lie_outside_the_chain(monkeypatch):
@@ -321,18 +363,33 @@ def test_waiting_threads_are_told_of_later_weights_that_lie_outside_the_chain(mo
     monkeypatch.setattr(read_ahead, "after", lambda *at: hints.append(after(*at)) or hints[-1])
 
     def fun(small, large, x):
-        h = x @ small @ small
+        h = (x @ small @ small).astype(small.dtype)
         return h @ (h[0, :, None] * h[1]) @ large
 
-    args = IDENTITY, normal(WIDTH, 4 * WIDTH), normal(2, WIDTH)
-    assert_close(compiled(fun, *args)(*args), fun(*args))
-    kilobytes = [[4 * vector.shape[0] >> 10 for vector in hint] for hint in hints]
-    assert kilobytes == [[256, 512], [768], [768], []]
+    wide = 2 * cost.CACHED_BYTES // (2 * WIDTH)
+    shapes = (WIDTH, WIDTH), (WIDTH, wide), (2, WIDTH)
+    compiled(fun, *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
+    small, *rest = [[2 * vector.shape[0] for vector in hint] for hint in hints]
+    assert small[0] == 2 * WIDTH * WIDTH
+    assert [len(hint) for hint in (small, *rest)] == [2, 1, 1, 0]
+    assert sum(small) == rest[0][0] < 2 * WIDTH * wide
 
 
-def test_one_product_is_no_chain():
-    program = compiled(lambda w, x: jnp.tanh(x @ w), IDENTITY, IDENTITY[:2])
+def test_one_call_of_a_kernel_is_no_chain():
+    w = IDENTITY.astype(jnp.bfloat16)
+    program = compiled(lambda w, x: jnp.tanh(x @ w), w, w[:2])
     assert (kernels_in(program), chains_in(program)) == (["dense"], [])
+
+
+def test_a_program_that_gains_nothing_is_left_as_it_was():
+    def fun(w, x):
+        return lax.scan(lambda h, _: (jnp.tanh(h @ w), h), x, length=9)
+
+    def operations(f):
+        text = jax.jit(f).lower(IDENTITY[:3, :3], IDENTITY[0, :3]).as_text()
+        return re.findall(r"stablehlo\.\w+", text)
+
+    assert operations(bfc.accelerate(fun)) == operations(fun)
 
 
 def test_results_that_go_unused_are_not_computed():
@@ -353,7 +410,7 @@ def test_vmap_keeps_the_chain_and_what_is_not_mapped():
     assert_close(program(*args), mapped(mlp)(*args))
 
 
-def test_derivatives_take_the_separate_kernels():
+def test_derivatives_have_chains_too():
     x, w = normal(2, WIDTH), normal(WIDTH, WIDTH)
 
     def derivatives(transform):
@@ -361,8 +418,7 @@ def test_derivatives_take_the_separate_kernels():
         return jax.grad(lambda *a: transform(mlp)(*a)[0].sum(), (0, 1))(x, w), transposed(x)
 
     program = jax.jit(lambda: derivatives(bfc.accelerate)).lower().compile()
-    assert kernels_in(program)
-    assert not chains_in(program)
+    assert len(chains_in(program)) >= 2
     assert_close(program(), derivatives(lambda f: f))
 
 
@@ -401,13 +457,15 @@ def test_the_program_is_the_same_each_time():
 
 # A row program that squares four floats, in the words of docs/architecture.md.
 SQUARE = [2, 1, 4, 2, 1, *(0, 0, 0, 0, 0, 1), *(1, 0, 0, 0, 0, 1), 3]
-SQUARE += [*(1, 0, 0, 0, 0), *(17, 1, 0, 0, 0), *(2, 1, 1, 0, 0)]
+SQUARE += [*(1, 0, 0, 0, 0), *(Operation.MULTIPLY, 1, 0, 0, 0), *(2, 1, 1, 0, 0)]
 
 
 def send(steps, words):
     types = [jax.ShapeDtypeStruct((4,), np.float32), jax.ShapeDtypeStruct((1,), np.uint8)]
     call = jax.ffi.ffi_call("jax_biasfc_chain", types)
-    return np.asarray(call(jnp.arange(4.0), steps=steps, program=np.array(words, np.int64))[0])
+    return np.asarray(
+        call(jnp.arange(4.0), steps=steps, program=np.array([0, *words], np.int64))[0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -53,13 +53,17 @@ def kernels_in(program):
     """
     alone = re.findall(r'custom_call(?: @|_target=")jax_biasfc_(\w+)', program.as_text())
     inside = re.findall(r"\w+", " ".join(chains_in(program)))
-    return sorted(name for name in alone + inside if name not in ("chain", "rows"))
+    others = ("chain", "rows", "loop", "end", "split")
+    return sorted(name for name in alone + inside if name not in others)
 
 
 def chains_in(program):
-    """The steps of each chain in a lowered or compiled program, less its hints to prefetch."""
+    """The steps of each chain in a lowered or compiled program, less its hints to prefetch.
+
+    A chain's own product of floats counts as `dense`.
+    """
     found = re.findall(r'jax_biasfc_chain\b.*\bsteps = "([\w +]+)"', program.as_text())
-    return [steps.replace("ahead ", "") for steps in found]
+    return [steps.replace("ahead ", "").replace("product", "dense") for steps in found]
 
 
 def assert_kernels(expected, fun, *args):

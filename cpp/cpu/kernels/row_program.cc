@@ -48,24 +48,67 @@ BFC_INLINE void StoreWords(Element* p, F32 words) {
 template <class Narrow>
 BFC_INLINE F32 Rounded(F32 x) {
   Narrow narrow[kCount];
-  Store(narrow, x);
+  Store(narrow, x == x ? x : Splat(__builtin_nanf("")));  // `Store` needs a NaN to be quiet.
   return Widen(narrow);
 }
 
-BFC_INLINE F32 Larger(F32 a, F32 b) { return (a > b) | (a != a) ? a : b; }
-BFC_INLINE F32 Smaller(F32 a, F32 b) { return (a < b) | (a != a) ? a : b; }
+// As in XLA, NaN wins, and -0 is the smaller zero.
+BFC_INLINE F32 Larger(F32 a, F32 b) {
+  return a == b ? F32(U32(a) & U32(b)) : (a > b) | (a != a) ? a : b;
+}
+BFC_INLINE F32 Smaller(F32 a, F32 b) {
+  return a == b ? F32(U32(a) | U32(b)) : (a < b) | (a != a) ? a : b;
+}
 BFC_INLINE I32 Truth(I32 mask) { return mask & 1; }
 
 class Interpreter {
  public:
-  Interpreter(const RowProgram& p, const RowTile& tile, void* scratch)
+  Interpreter(const RowProgram& p, const ProgramTile& tile, void* scratch)
       : p_(p), tile_(tile), scratch_(static_cast<float*>(scratch)) {}
 
   void Run() {
-    for (now_ = p_.instructions; now_ < p_.instructions + p_.length; ++now_) Execute();
+    const int64_t share = tile_.fetches_next ? CeilDiv(ListUpcoming(), p_.length) : 0;
+    for (now_ = p_.instructions; now_ < p_.instructions + p_.length; ++now_) {
+      if (share) Fetch(share);
+      Execute();
+    }
   }
 
  private:
+  // An instruction reads one array at a time, so memory would stand still during all the others.
+  // Each of them therefore asks for its share of the next tile's lines.
+  struct Lines {
+    uintptr_t next, end;
+  };
+  static constexpr int kMostUpcoming = 12;
+
+  int64_t ListUpcoming() {
+    int64_t bytes = 0;
+    for (const Instruction* i = p_.instructions; i < p_.instructions + p_.length; ++i) {
+      if (i->operation != Operation::kLoad && i->operation != Operation::kStore) continue;
+      const Access& access = p_.accesses[i->operation == Operation::kLoad ? i->from[0] : i->to];
+      const Window window = WindowOf(access);
+      const bool is_run = tile_.rows == 1 || window.stride == tile_.columns;
+      if (access.type != Type::kF32 || window.step != 1 || !is_run || upcoming_ == kMostUpcoming) {
+        continue;
+      }
+      const int64_t size = tile_.rows * tile_.columns * sizeof(float);
+      const uintptr_t next = Address(static_cast<float*>(access.data) + window.offset) + size;
+      lines_[upcoming_++] = {next, next + size};
+      bytes += size;
+    }
+    return bytes / kCacheLine;
+  }
+
+  void Fetch(int64_t count) {
+    while (count > 0 && fetched_ < upcoming_) {
+      auto [next, end] = lines_[fetched_];
+      for (; count > 0 && next < end; --count, next += kCacheLine) Prefetch<true>(next);
+      lines_[fetched_].next = next;
+      fetched_ += next >= end;
+    }
+  }
+
   // The tile's part of an access. Both strides count elements.
   struct Window {
     int64_t offset, stride, step;
@@ -108,7 +151,12 @@ class Interpreter {
   __attribute__((noinline)) void Map(Function function) {
     const Register a = registers_[now_->from[0]], b = registers_[now_->from[Min(1, kArity - 1)]],
                    c = registers_[now_->from[kArity - 1]];
-    const Result to = Write(a.stride | b.stride | c.stride, a.step | b.step | c.step);
+    Result to = Write(a.stride | b.stride | c.stride, a.step | b.step | c.step);
+    // Rows that follow each other in every register are one run.
+    const auto runs_on = [&](Register r) { return r.stride * kCount == r.step * to.columns; };
+    if (to.stride == to.columns && runs_on(a) && runs_on(b) && runs_on(c)) {
+      to.columns *= to.rows, to.rows = 1;
+    }
     for (int64_t row = 0; row < to.rows; ++row) {
       const float *x = a.data + row * a.stride, *y = b.data + row * b.stride,
                   *z = c.data + row * c.stride;
@@ -172,6 +220,13 @@ class Interpreter {
       int64_t i = row < squared ? whole : 0;
       if (from.step == 1) {
         for (; i < whole; i += kCount) Store(out + i, LoadWords(x + i));
+        if constexpr (sizeof(Element) == 4) {
+          if (i < to.columns) Store(out + i, F32(Part{tile_.columns % kCount}.Get<Element>(x + i)));
+          continue;
+        }
+      } else if (from.step == 0 && sizeof(Element) == 4) {
+        StoreBits(out, Splat<uint32_t>(LoadBits<uint32_t>(x)));
+        continue;
       } else if (from.step == 2) {  // as when the pairs of a rotation are neighbours
         for (; i < whole; i += kCount) {
           Store(out + i,
@@ -197,6 +252,12 @@ class Interpreter {
       int64_t i = 0;
       for (; to.step == 1 && i + kCount <= columns; i += kCount, x += from.step) {
         StoreWords(out + i, LoadBits<F32>(x));
+      }
+      if constexpr (sizeof(Element) == 4) {
+        if (to.step == 1 && i < columns) {
+          Part{(columns - i) % kCount}.Put(out + i, LoadBits<U32>(x));
+          continue;
+        }
       }
       for (; i < columns; i += kCount, x += from.step) {
         Element spread[kCount];
@@ -267,6 +328,18 @@ class Interpreter {
         return Map<1>([](F32 x) { return Erf(x); });
       case Operation::kErfc:
         return Map<1>([](F32 x) { return Erfc(x); });
+      case Operation::kLog:
+        return Map<1>([](F32 x) { return Log(x); });
+      case Operation::kLog1p:
+        return Map<1>([](F32 x) { return Log1p(x); });
+      case Operation::kExpm1:
+        return Map<1>([](F32 x) { return Expm1(x); });
+      case Operation::kSin:
+        return Map<1>([](F32 x) { return Sine<0>(x); });
+      case Operation::kCos:
+        return Map<1>([](F32 x) { return Sine<1>(x); });
+      case Operation::kFloor:
+        return Map<1>([](F32 x) { return Floor(x); });
       case Operation::kAdd:
         return Map<2>([](F32 a, F32 b) { return a + b; });
       case Operation::kSubtract:
@@ -275,11 +348,14 @@ class Interpreter {
         return Map<2>([](F32 a, F32 b) { return a * b; });
       case Operation::kDivide:
         return Map<2>([](F32 a, F32 b) { return a / b; });
+      case Operation::kPower:
+        return Map<2>([](F32 a, F32 b) {
+          return EachLane([](float x, float y) { return __builtin_powf(x, y); }, a, b);
+        });
       case Operation::kMax:
-        // As in XLA, -0 is the smaller zero.
-        return Map<2>([](F32 a, F32 b) { return a == b ? F32(U32(a) & U32(b)) : Larger(a, b); });
+        return Map<2>([](F32 a, F32 b) { return Larger(a, b); });
       case Operation::kMin:
-        return Map<2>([](F32 a, F32 b) { return a == b ? F32(U32(a) | U32(b)) : Smaller(a, b); });
+        return Map<2>([](F32 a, F32 b) { return Smaller(a, b); });
       case Operation::kLess:
         return Map<2>([](F32 a, F32 b) { return Truth(a < b); });
       case Operation::kLessOrEqual:
@@ -310,19 +386,23 @@ class Interpreter {
         return Map<2, U32>([](U32 a, U32 b) { return a ^ b; });
       case Operation::kSelect:
         return Map<3, U32>([](U32 which, U32 no, U32 yes) { return which == 0 ? no : yes; });
+      case Operation::kMultiplyAdd:
+        return Map<3>([](F32 a, F32 b, F32 c) { return Madd(a, b, c); });
     }
   }
 
   const RowProgram& p_;
-  const RowTile& tile_;
+  const ProgramTile& tile_;
   float* const scratch_;
   const Instruction* now_ = nullptr;
   Register registers_[kMaxRegisters];
+  Lines lines_[kMostUpcoming];
+  int upcoming_ = 0, fetched_ = 0;
 };
 
 }  // namespace
 
-void RunRowTile(const RowProgram& p, const RowTile& tile, void* scratch) {
+void RunRowTile(const RowProgram& p, const ProgramTile& tile, void* scratch) {
   Interpreter(p, tile, scratch).Run();
 }
 

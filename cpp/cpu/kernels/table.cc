@@ -16,6 +16,7 @@ const Kernels kKernels = {
     .interleaved = InterleavedBlock,
     .channelwise = MapChannels,
     .channel_sum = SumChannels,
+    .strided = MultiplyStrided,
     .rows = RunRowTile,
     .windows = &kWindowKernels,
     .quantized_windows = &kQuantizedWindowKernels,

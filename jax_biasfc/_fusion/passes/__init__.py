@@ -4,13 +4,21 @@ A pass is a function of one `Graph`. It reads `nodes` and `users()`, and calls `
 """
 
 from jax_biasfc._fusion.graph import Graph
-from jax_biasfc._fusion.passes import attention, convolutions, hoist, lower_ops, spare_views
+from jax_biasfc._fusion.passes import (
+    attention,
+    convolutions,
+    fuse_slices,
+    hoist,
+    lower_ops,
+    spare_views,
+)
 
 PASSES = (
     attention.run,
     convolutions.run,
     lower_ops.run,
     hoist.run,
+    fuse_slices.run,
     spare_views.run,
 )
 

@@ -1,0 +1,163 @@
+"""Prepares, before a loop, the weights that its chains multiply by at every round.
+
+A product of the loop's own slices is made for all rounds at once. Other weights are laid out in
+panels, so that each thread reads one run of memory that stays in its cache.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns
+from jax_biasfc._fusion import cost, estimates
+from jax_biasfc._fusion.graph import Graph, Loop, Node, Value, views_to
+from jax_biasfc._fusion.passes.hoist import Outside
+from jax_biasfc._fusion.roles import Role
+
+_PANEL = 64  # as in cpp/strided_product.h
+_FEWEST_ROUNDS = 4
+_MANY_ROWS = 128  # With more, the kernel's own copy of each strip costs next to nothing.
+_EVERY_CACHE = 16 << 10  # So many weights are read as fast in any order, if they have rows.
+
+
+@dataclasses.dataclass
+class Spare:
+    """The memory that is left for all this."""
+
+    nbytes: int = cost.SPARE_BYTES
+
+    def take(self, nbytes: int) -> bool:
+        fits = nbytes <= self.nbytes
+        self.nbytes -= nbytes * fits
+        return fits
+
+
+def _rest(rank: int, *runs: Any) -> list[int]:
+    return [axis for axis in range(rank) if all(axis not in run for run in runs)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Panels:
+    """A product whose operand number `side` is the weights, with those in another order."""
+
+    dot: dot_eqns.Dot
+    side: int
+    shape: tuple[int, ...]  # of the weights
+    dtype: Any  # of the result
+
+    def _sizes(self, axes: Any) -> list[int]:
+        return [self.shape[axis] for axis in axes]
+
+    @property
+    def axes(self) -> tuple[Any, Any, Any]:
+        batch, summed = self.dot.batch[self.side], self.dot.summed[self.side]
+        return batch, summed, _rest(len(self.shape), batch, summed)
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self._sizes(self.axes[2]))
+
+    @property
+    def layout(self) -> tuple[int, int]:
+        """The number of panels, and their width."""
+        count = -(-self.columns // _PANEL)
+        is_whole = 4 * count * _PANEL <= 5 * self.columns
+        return (count, _PANEL) if is_whole else (1, -(-self.columns // 16) * 16)
+
+    def pack(self, w: Array) -> Array:
+        (batch, summed, free), (count, width) = self.axes, self.layout
+        ahead = self._sizes((*batch, *summed))
+        w = w.transpose(*batch, *summed, *free).reshape(*ahead, -1).astype(dtypes.FLOAT32)
+        if count * width > self.columns:
+            w = lax.pad(w, 0.0, [(0, 0, 0)] * len(ahead) + [(0, count * width - self.columns, 0)])
+        return lax.copy_p.bind(jnp.moveaxis(w.reshape(*ahead, count, width), -2, len(batch)))
+
+    def multiply(self, x: Array, packed: Array) -> Array:
+        batch, _, free = self.axes
+        summed = self.dot.summed[1 - self.side], range(len(batch) + 1, packed.ndim - 1)
+        numbers = summed, (self.dot.batch[1 - self.side], range(len(batch)))
+        y = lax.dot_general(x.astype(dtypes.FLOAT32), packed, numbers, self.dot.precision)
+        ahead = y.shape[:-2]
+        y = y.reshape(*ahead, -1)[..., : self.columns].reshape(*ahead, *self._sizes(free))
+        if self.side == 0:
+            y = jnp.moveaxis(
+                y, range(len(ahead), y.ndim), [len(batch) + i for i in range(len(free))]
+            )
+        return y.astype(self.dtype)
+
+
+def _is_in_order(value: Value, axes: tuple[Any, Any, Any]) -> bool:
+    """Whether these float32 weights lie as they are multiplied, with their columns last."""
+    views = views_to(value, lambda _: False)
+    order = [axis for run in axes for axis in run]
+    is_plain = all(view.kind != "transpose" for view in views) and order == sorted(order)
+    return is_plain and value.aval.dtype == dtypes.FLOAT32
+
+
+def _pack(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) -> bool:
+    side = int(outside.has(node.operands[1]))
+    w, x = node.operands[side], node.operands[1 - side]
+    panels = _Panels(dot_eqns.dot(node.eqn), side, w.aval.shape, node.results[0].aval.dtype)
+    groups, *sizes = cost.Sizes.of(node.eqn)
+    count, width = panels.layout
+    is_padded, entries = count * width > panels.columns, sizes[1] * count * width
+    is_fast = _is_in_order(w, panels.axes) and _is_in_order(outside.of(w), ((), (), ()))
+    is_fast &= not is_padded and (count == 1 or entries <= _EVERY_CACHE)
+    rows = sizes[0 if side else 2]
+    if is_fast or rows > _MANY_ROWS or panels.columns < 8 or not spare.take(4 * groups * entries):
+        return False
+    (packed,) = graph.call(panels.pack, [outside.of(w)], loop)
+    assert packed.maker is not None
+    packed.maker.role = Role.MAP  # The copy is what lays it out.
+    loop.bodies[-1].replace(node.results, panels.multiply, [x, outside.pass_in(packed)])
+    return True
+
+
+def _for_all_rounds(eqn: JaxprEqn, side: int, stack: Array, w: Array) -> Array:
+    def product(x: Array) -> Array:
+        x = x.reshape(equations.avals_of(eqn)[side].shape)
+        return equations.bind(eqn, [w, x] if side else [x, w])[0]
+
+    return jax.vmap(product)(stack)
+
+
+def _batch(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) -> bool:
+    assert loop.loop is not None
+    body, side = loop.bodies[-1], int(outside.has(node.operands[0]))
+    x, w, (result,) = node.operands[side], node.operands[1 - side], node.results
+    stacks = {body.inputs[i]: loop.operands[i] for i in loop.loop.sliced}
+    views = views_to(x, lambda _: False)
+    if (
+        x.sources[0] not in stacks
+        or not all(v.kind in index_eqns.RESHAPES and index_eqns.keeps_order(v.eqn) for v in views)
+        or cost.Sizes.of(node.eqn)[3 if side else 1] >= 16  # These rows keep the kernel busy.
+        or not spare.take(estimates.rounds(loop) * result.nbytes)
+    ):
+        return False
+    product = functools.partial(_for_all_rounds, node.eqn, side)
+    first = len(graph.nodes)
+    (stack,) = graph.call(product, [stacks[x.sources[0]], outside.of(w)], loop)
+    for added in graph.nodes[first:]:
+        added.origins = node.origins
+    loop.loop = Loop(loop.loop.carried, (*loop.loop.sliced, len(loop.operands)))
+    body.redirect([(result, outside.pass_in(stack, result.aval))])
+    return True
+
+
+def prepare(graph: Graph, loop: Node, spare: Spare, is_inside: bool) -> bool:
+    """Returns whether the loop's body has changed. With `is_inside`, all of it is a chain."""
+    body = loop.bodies[-1]
+    outside = Outside(graph, loop, body)
+    chained = [node for part in body.parts if part.is_chain or is_inside for node in part.nodes]
+    products = [n for n in chained if n.role is Role.DOT and any(map(outside.has, n.operands))]
+    if estimates.rounds(loop) < _FEWEST_ROUNDS:
+        return False
+    left = [node for node in products if not _batch(graph, loop, node, outside, spare)]
+    packed = [node for node in left if _pack(graph, loop, node, outside, spare)]
+    return bool(packed) or len(left) < len(products)
