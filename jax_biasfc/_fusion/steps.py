@@ -103,7 +103,8 @@ class _Builder:
         result, translation = _fresh(node.results[0]), operations.translation(node.eqn)
         assert translation is not None
         operands = [self.arrays.of(operand).broadcast(result.shape) for operand in node.operands]
-        order = _loop_order(operands)
+        # A pass asks for a copy to have the array laid out in order.
+        order = range(len(result.shape)) if node.kind == "copy" else _loop_order(operands)
         stored = Strided.whole(result.storage, result.picked(order).shape)
         self.schedule.compute(translation, [array.picked(order) for array in operands], stored)
         return stored.picked(np.argsort(order).tolist())

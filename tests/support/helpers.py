@@ -49,12 +49,17 @@ def kernels_in(program):
     """Our custom calls in a lowered or compiled program: sorted, and less their prefix.
 
     A lowered program lists a repeated function once and keeps dead calls. A compiled one has
-    exactly the calls that run. A chain counts as the calls inside it.
+    exactly the calls that run. A chain counts as the calls inside it, less the steps that only
+    chains have.
     """
     alone = re.findall(r'custom_call(?: @|_target=")jax_biasfc_(\w+)', program.as_text())
-    inside = re.findall(r"\w+", " ".join(chains_in(program)))
-    others = ("chain", "rows", "loop", "end", "split")
+    inside = re.findall(r"\w+", " ".join(_steps_in(program)))
+    others = ("chain", "ahead", "rows", "product", "loop", "end", "split")
     return sorted(name for name in alone + inside if name not in others)
+
+
+def _steps_in(program):
+    return re.findall(r'jax_biasfc_chain\b.*\bsteps = "([\w +]+)"', program.as_text())
 
 
 def chains_in(program):
@@ -62,8 +67,7 @@ def chains_in(program):
 
     A chain's own product of floats counts as `dense`.
     """
-    found = re.findall(r'jax_biasfc_chain\b.*\bsteps = "([\w +]+)"', program.as_text())
-    return [steps.replace("ahead ", "").replace("product", "dense") for steps in found]
+    return [steps.replace("ahead ", "").replace("product", "dense") for steps in _steps_in(program)]
 
 
 def assert_kernels(expected, fun, *args):
