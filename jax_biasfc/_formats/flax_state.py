@@ -36,7 +36,9 @@ def register(weights_class: type) -> None:
 
     It is slow to import, and so this waits for the first weights to be made.
     """
-    with contextlib.suppress(ImportError):
+    # A Flax that is too old for this JAX lacks one of its names. That must not stop those who do
+    # not use Flax, and the others meet the error in their own import.
+    with contextlib.suppress(ImportError, AttributeError):
         from flax import serialization
 
         serialization.register_serialization_state(

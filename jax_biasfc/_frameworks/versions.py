@@ -27,6 +27,11 @@ def convert(tree: _Tree, *, format_version: int | None = None) -> _Tree:
 
     def converted(q: QuantizedWeights) -> QuantizedWeights:
         key = q._whole.format, q._whole.k, *map(id, q._leaves)
+        if q._whole.format.version != version and not q._holds_weights():
+            raise ValueError(
+                f"{op}: {q} holds no weights, but other leaves or only some of them, as an "
+                "optimizer's state does. Convert the whole model, and derive this tree from it."
+            )
         if key not in done:
             done[key] = q, q._converted(op, version)
         first, new = done[key]

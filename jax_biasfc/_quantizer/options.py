@@ -79,7 +79,7 @@ class Options:
             bits_per_weight = _checked_budget(op, bits_per_weight, bits)
             bits = 4
         rounded_format(op, **{**_DEFAULTS, **format_options}, bits=bits)
-        return cls(
+        options = cls(
             op=op,
             bits=bits,
             embedding_bits=embedding_bits,
@@ -91,16 +91,23 @@ class Options:
             swaps_layers=swaps_layers,
             format_version=format_version,
         )
+        for form in options.formats(is_looked_up=False):
+            form.in_version(op, format_version)
+        return options
 
     @property
     def is_as_released(self) -> bool:
-        """The target for an old checkpoint quantizes tables and narrow leaves, as releases did."""
+        """Whether to pick the leaves that releases did, for the target of an old checkpoint.
+
+        They quantized all tables and narrow matrices, and no convolution's kernel.
+        """
         return self.format_version < VERSIONS[-1]
 
     def version_of(self, form: Format) -> int:
         """Swapped layers were in version 1 where it held them, as an embedding beside 5 bits."""
         if self.swaps_layers and self.format_version == 2 and form.fits_version_1:
-            return 2 if self.formats(is_looked_up=False)[0].fits_version_1 else 1
+            both = self.formats(is_looked_up=False) + self.formats(is_looked_up=True)
+            return 2 if all(each.fits_version_1 for each in both) else 1
         return self.format_version
 
     def excluded(

@@ -86,11 +86,11 @@ def quantize_call(
             raise TypeError(f"{op}: with calibration, kwargs must hold values; got abstract arrays")
     leaves = [
         Leaf(arrays[uses.paths[0]], uses)
-        for uses in find_uses(op, fun, params, args, any_table=options.is_as_released)
+        for uses in find_uses(op, fun, params, args, with_convolutions=not options.is_as_released)
         if not any(path in kept for path in uses.paths)
     ]
     for leaf in leaves:
-        if is_weights(leaf.array) and leaf.uses.summed:
+        if is_weights(leaf.array) and not leaf.uses.obstacle:
             _check_quantized(options, leaf)
     results, reasons = quantize_leaves(
         options,

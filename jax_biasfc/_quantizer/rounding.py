@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,17 +33,28 @@ def quantize_leaves(
 ) -> tuple[dict[Leaf, QuantizedWeights], dict[str, str]]:
     """Those of `leaves` that it pays to quantize, and by path why each of the others was left."""
     choices: dict[Leaf, list[Layout]] = {}
-    reasons = {}
+    reasons, harmed = {}, {}
     formats = functools.cache(options.formats)
     for leaf in leaves:
-        if leaf.uses.obstacle:
-            reasons[leaf.path] = leaf.uses.obstacle
-        elif leaf.uses.is_looked_up and not (options.is_as_released or _may_be_finite(leaf)):
-            reasons[leaf.path] = left.NOT_FINITE
+        obstacle = leaf.uses.obstacle
+        if not obstacle and leaf.uses.is_looked_up and not _may_be_finite(leaf):
+            obstacle = left.NOT_FINITE
+        if obstacle and leaf.uses.summed and options.is_as_released:
+            harmed[leaf.path], obstacle = obstacle, None
+        if obstacle:
+            reasons[leaf.path] = obstacle
         elif layouts := _smaller_layouts(options, leaf, formats(leaf.uses.is_looked_up)):
             choices[leaf] = layouts
         else:
             reasons[leaf.path] = left.TOO_SMALL
+    if harmed:
+        warnings.warn(
+            f"{options.op}: format_version={options.format_version} quantizes these tables, as "
+            "earlier releases did, and that can ruin the results. After you restore a checkpoint, "
+            "put their floats back. For new weights, quantize without format_version, and then "
+            f"call bfc.convert.{left.listed(harmed)}",
+            stacklevel=2,
+        )
     results = _rounded(options, choices, calibrate)
     for leaf, q in results.items():
         results[leaf] = q._converted(options.op, options.version_of(q._whole.format))

@@ -28,6 +28,8 @@ _LINEAR = frozenset(
     | {"device_put", "sharding_constraint", "reshard", "pvary", "psum", "psum_invariant"}
     | {"all_gather", "all_to_all", "reduce_scatter", "ppermute"}
 )
+# The operands that hold values. The others only choose among those, however they were computed.
+_VALUES = {"gather": slice(1), "dynamic_slice": slice(1), "select_n": slice(1, None)}
 # Activations and pooling, which a model may apply to its embeddings. They magnify no error.
 _GENTLE = frozenset({"max", "min", "clamp", "reduce_max", "tanh", "logistic"})
 _SENSITIVE = frozenset(
@@ -74,6 +76,9 @@ class _Follower:
             return self._inside(eqn, operands)
         if kind == "mul":
             operands = [self._unless_scale(eqn, operands, side) for side in (0, 1)]
+        elif kind == "div":  # A divisor's small entries would make its error large.
+            operands[1] = _Flow(has_activations=operands[1].has_activations)
+        operands = operands[_VALUES.get(kind, slice(None))]
         flow = _joined(operands)
         avals = [atom.aval for atom in eqn.invars]
         if kind == "ragged_dot" or dots_saveable(eqn.primitive, *avals, **eqn.params):
@@ -126,8 +131,8 @@ def embeddings(
 ) -> set[int]:
     """Which of `tables` are embeddings. All are given by their positions among the arguments.
 
-    `tables` says of each whether it is gathered from, and not only sliced. Gathered rows may also
-    be the function's result, as those of a model that is nothing but an embedding are.
+    `tables` says of each whether single rows are picked from it, and not only runs of them. Such
+    rows may also be the function's result, as those of a model that is only an embedding are.
     """
     follower = _Follower({i for i, is_gathered in tables.items() if is_gathered})
     positions = range(len(jax_compat.opened(function)[0].invars))

@@ -15,6 +15,7 @@ from jax_biasfc._calling import arguments, function
 from jax_biasfc._calling.snapshot import Snapshot
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._quantizer import left, tables
+from jax_biasfc._rewrite.patterns import PATTERNS, convolutions
 from jax_biasfc._rewrite.sources import Watched, Watcher
 from jax_biasfc._rewrite.views import View
 from jax_biasfc._rewrite.walker import Walker
@@ -31,11 +32,11 @@ class LeafUsage:
 
     paths: tuple[str, ...]  # dotted; there are several if one array is at several places
     shape: tuple[int, ...]
-    summed: tuple[int, ...]  # the axes to quantize along; none if there is an obstacle
+    summed: tuple[int, ...]  # the axes to quantize along; none if no packing serves all uses
     stack: tuple[int, ...]  # those that products take one entry of, or treat as batch axes
     is_multiplied: bool
     is_looked_up: bool
-    obstacle: str | None = None  # why no packed form would serve all of its uses
+    obstacle: str | None = None  # why it should stay in floats
     is_summed_both_ways: bool = False  # some product sums over N
 
 
@@ -72,6 +73,7 @@ class _Recorder:
     stack: set[int] = dataclasses.field(default_factory=set)
     indexed: set[int] = dataclasses.field(default_factory=set)
     is_gathered: bool = False
+    is_read_by_row: bool = False  # by a gather, or by a slice of one row, which `table[i]` is
     is_whole: bool = False
     is_depthwise: bool = False
 
@@ -86,6 +88,7 @@ class _Recorder:
 
     def lookup(self, view: View, cuts: Sequence[int], is_slice: bool) -> None:
         self.indexed |= _covered(view, cuts)[1]
+        self.is_read_by_row |= not is_slice or all(view.cuts[i].size == 1 for i in cuts)
         if not is_slice:
             self.is_gathered = True
             self._note_stack(view)
@@ -185,11 +188,11 @@ def watching(
 
 
 def find_uses(
-    op: str, fun: Any, params: Any, args: Sequence[Any], *, any_table: bool = False
+    op: str, fun: Any, params: Any, args: Sequence[Any], *, with_convolutions: bool = True
 ) -> list[LeafUsage]:
     """How `fun(params, *args)` uses each matrix, of floats or quantized. Nothing is run.
 
-    With `any_table`, whatever is looked up counts as an embedding.
+    Unless `with_convolutions`, a convolution counts as needing its kernel whole.
     """
     paths: dict[int, list[str]] = {}
     recorders: dict[int, _Recorder] = {}
@@ -197,19 +200,19 @@ def find_uses(
         if _is_matrix(leaf):
             paths.setdefault(id(leaf), []).append(path)
             recorders.setdefault(id(leaf), _Recorder(tuple(leaf.shape)))
-    (run, arrays), walker = watching(op, fun, params, args, recorders), _KeepingWalker()
+    run, arrays = watching(op, fun, params, args, recorders)
+    patterns = [p for p in PATTERNS if with_convolutions or p is not convolutions.PATTERN]
+    walker = _KeepingWalker(patterns=patterns)
     jax.eval_shape(lambda arrays: run(arrays, walker), arrays)
     found = {key: recorder.uses(paths[key]) for key, recorder in recorders.items()}
-    if any_table:
-        return list(found.values())
 
     looked_up = {key for key, uses in found.items() if uses.summed and uses.is_looked_up}
     keys, inputs = list(map(id, arrays)), set(map(id, arguments.split(args)[1]))
-    is_gathered = {i: recorders[key].is_gathered for i, key in enumerate(keys) if key in looked_up}
+    by_row = {i: recorders[key].is_read_by_row for i, key in enumerate(keys) if key in looked_up}
     floats = {i for i, a in enumerate(arrays) if id(a) in inputs and dtypes.is_float(a.dtype)}
-    embeddings = tables.embeddings(walker.function, is_gathered, floats) if looked_up else ()
+    embeddings = tables.embeddings(walker.function, by_row, floats) if looked_up else ()
     for key in looked_up - {keys[i] for i in embeddings}:
-        found[key] = dataclasses.replace(found[key], summed=(), obstacle=left.NO_EMBEDDING)
+        found[key] = dataclasses.replace(found[key], obstacle=left.NO_EMBEDDING)
     return list(found.values())
 
 

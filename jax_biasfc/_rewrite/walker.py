@@ -93,6 +93,7 @@ class Walker:
     marks: bool = False  # whether the results are marked, so that chains may compute them
     # For `explain`: the path of each argument. Leaves of one `QuantizedWeights` should share one.
     paths: Sequence[str] = ()
+    patterns: Sequence[Pattern[Any]] = PATTERNS
     _changes: int = 0
     _around: tuple[JaxprEqn, ...] = ()  # the equations that hold the present one, innermost first
 
@@ -143,7 +144,7 @@ class Walker:
 
     def _run(self, function: Any, inputs: Sequence[Value]) -> list[Value]:
         frame = _Frame(function, inputs)
-        self._walk(frame, frame.graph.eqns, PATTERNS)
+        self._walk(frame, frame.graph.eqns, self.patterns)
         return [frame.read(atom) for atom in frame.jaxpr.outvars]
 
     def _walk(

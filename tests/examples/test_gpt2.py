@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import kernels_in
 from paths import ROOT
-from rewriting import always_native  # noqa: F401
+from rewriting import compiled_quickly  # noqa: F401
 from safetensors.numpy import save_file
 
 pytestmark = pytest.mark.cpu

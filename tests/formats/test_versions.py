@@ -110,34 +110,43 @@ def test_a_pickle_of_other_leaves_keeps_its_version():
     assert jax.tree.flatten(pickle.loads(pickle.dumps(specs))) == jax.tree.flatten(specs)
 
 
-def test_a_target_has_the_leaves_and_the_versions_that_a_release_gave():
-    def versions(tree):
-        leaves = jax.tree.leaves(tree, is_leaf=lambda q: isinstance(q, bfc.QuantizedWeights))
-        return [q._whole.format.version if hasattr(q, "_whole") else None for q in leaves]
+def versions(tree):
+    leaves = jax.tree.leaves(tree, is_leaf=lambda q: isinstance(q, bfc.QuantizedWeights))
+    return [q._whole.format.version if hasattr(q, "_whole") else None for q in leaves]
 
+
+def test_a_target_has_the_leaves_that_a_release_quantized():
     def model(params, ids):
-        return jnp.sin(params["angles"][ids]) @ params["head"]
+        x = jnp.sin(params["angles"][ids])
+        return x @ params["head"], jax.lax.conv(x[..., None], params["kernel"], (1,), "SAME")
 
-    params, ids = {"angles": W, "head": W[:64, :2]}, np.arange(3)
-    for options, expected in [
-        ({}, [None, None]),
-        ({"format_version": 2}, [2, 2]),
-        ({"format_version": 1, "scale_dtype": jnp.float32}, [1, 1]),
-    ]:
+    def quantized(**options):
+        params = {"angles": W, "head": W[:64, :2], "kernel": W[:64, :, None]}
         quantize = functools.partial(bfc.quantize_params, model, **options)
-        assert versions(jax.eval_shape(quantize, params, ids)) == expected
+        return versions(jax.eval_shape(quantize, params, np.arange(3)))
 
+    assert quantized() == [None, None, 3]
+    for version in (1, 2):
+        with pytest.warns(UserWarning, match="(?s)can ruin the results.*'angles': it is looked up"):
+            found = quantized(format_version=version, scale_dtype=jnp.float32)
+        assert found == [version, version, None]
+    with pytest.raises(ValueError, match="quantize_params: format version 1 cannot hold"):
+        bfc.quantize_params(pytest.fail, W, format_version=1)  # before anything is traced
+
+
+def test_swapped_layers_have_the_versions_that_a_release_gave():
     def layers(**options):
         key = jax.random.key(0)
         pair = eqx.nn.Embedding(16, 32, key=key), eqx.nn.Linear(32, 16, use_bias=False, key=key)
         return bfc.equinox.quantize(pair, **options)
 
-    for bits, expected in [(5, [1, 2]), (4, [2, 2])]:
-        assert versions(eqx.filter_eval_shape(layers, bits=bits, format_version=2)) == expected
+    for options, expected in [({"bits": 5}, [1, 2]), ({"embedding_bits": 5}, [2, 1]), ({}, [2, 2])]:
+        assert versions(eqx.filter_eval_shape(layers, **options, format_version=2)) == expected
 
 
 def test_errors():
     cube = np.ones((2, 32, 2), np.float32)
+    trainable = eqx.filter(abstract(format_version=1), lambda leaf: leaf.dtype == jnp.float32)
     for error, message, call in [
         (ValueError, "quantize: format_version must", lambda: abstract(format_version=0)),
         (TypeError, "format_version", lambda: abstract(format_version="1")),
@@ -149,6 +158,7 @@ def test_errors():
             lambda: bfc.convert(abstract(**HALF), format_version=1),
         ),
         (ValueError, "convert: format_version must", lambda: bfc.convert({}, format_version=99)),
+        (ValueError, "convert: .* holds no weights", lambda: bfc.convert(trainable)),
         (TypeError, "convert: needs a pytree", lambda: bfc.convert("model.safetensors")),
     ]:
         with pytest.raises(error, match=message):

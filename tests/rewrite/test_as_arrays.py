@@ -315,7 +315,7 @@ def in_a_loop(use):
 
 
 def some_ids(x):
-    return x[0, :4].astype(int)
+    return x.argmax(1)
 
 
 LARGE = {

@@ -7,18 +7,6 @@ import pytest
 from helpers import compile_quickly, kernels_in
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import policy
-
-
-@pytest.fixture(autouse=True)
-def always_native(monkeypatch, standard_promotion):
-    """Takes the policy's thresholds out of the tests, so that tiny products reach the kernels."""
-    monkeypatch.setattr(policy, "choose", lambda work, platform: policy.Choice(True, "forced"))
-    # These tests compile hundreds of tiny programs, and never care how fast they run.
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(autouse=True)
