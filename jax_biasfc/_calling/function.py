@@ -129,7 +129,11 @@ class Accelerated(Generic[_P, _Result]):
             return self._function(given, kwargs)
         programs = self._programs
         plain = programs.plain
-        if plain is not None and plain.takes_unread:
+        if (
+            plain is not None
+            and plain.takes_unread
+            and programs.pytree_classes.issuperset(map(type, (*given, *kwargs.values())))
+        ):
             try:
                 result = plain.jitted(*given, **kwargs)
                 return plain.result(result) if type(result) is Outputs else result

@@ -166,7 +166,10 @@ class _NnxGuard(Guard):
         places = dict(zip(map(id, leaves), repeats, strict=True))
         self._arrays: Any
         flat, self._arrays = jax.tree.flatten(arrays)
-        traced = set(map(id, flat)) - {id(arrays[i]) for i in numbers}
+        # A variable may hold the very number or bool that another argument is fixed at.
+        traced = set(map(id, flat)) - set(
+            map(id, [*skeleton.leaves, *(arrays[i] for i in numbers)])
+        )
         covered = traced | set(map(id, nodes))
         fixed = [i for i, leaf in enumerate(leaves) if id(leaf) not in covered]
         super().__init__(flattened, skeleton, fixed, [places[id(leaf)] for leaf in flat])

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from jax_biasfc._calling.errors import UntraceableTypeError, UntraceableValueError
 from jax_biasfc._calling.snapshot import Snapshot
@@ -36,8 +37,8 @@ def refused_in(arguments: list[Any]) -> Iterator[set[int]]:
 
 
 def _contents(value: Any) -> list[Any]:
-    """What `value` refers to, short of the globals and classes, which lead to everything."""
-    if isinstance(value, type | types.ModuleType | types.FrameType):
+    """What `value` refers to, short of globals, classes and traces, which lead to everything."""
+    if isinstance(value, type | types.ModuleType | types.FrameType | jax.core.Trace | Jaxpr):
         return []
     if isinstance(value, types.FunctionType):
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
@@ -46,21 +47,31 @@ def _contents(value: Any) -> list[Any]:
     return gc.get_referents(value)
 
 
+def _tracers(root: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """Those that can be reached from `root` other than through the objects `seen`, by their ids."""
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, jax.core.Tracer):
+                yield value
+            else:
+                pending += _contents(value)
+
+
+def count_tracers(objects: list[Any]) -> int:
+    return sum(1 for _ in _tracers(objects, {}))
+
+
 def check_result(objects: list[Any], foreign: set[int]) -> None:
     """Checks that the `objects` in a result hide no tracer, other than the `foreign` ones."""
-    seen: dict[int, Any] = {}
+    seen = dict.fromkeys(foreign)
     for root in objects:
-        pending = [root]
-        while pending:
-            value = pending.pop()
-            if id(value) in seen or id(value) in foreign:
-                continue
-            if isinstance(value, jax.core.Tracer):
-                raise UntraceableTypeError(
-                    f"accelerate: the function returns a {type(root).__name__} that holds an array "
-                    "where JAX cannot reach it, so only a tracer would be left. Return arrays in a "
-                    "pytree: see jax.tree_util.register_dataclass for a class, and "
-                    "jax.tree_util.Partial for a function."
-                )
-            seen[id(value)] = value
-            pending += _contents(value)
+        for _ in _tracers(root, seen):
+            raise UntraceableTypeError(
+                f"accelerate: the function returns a {type(root).__name__} that holds an array "
+                "where JAX cannot reach it, so only a tracer would be left. Return arrays in a "
+                "pytree: see jax.tree_util.register_dataclass for a class, and "
+                "jax.tree_util.Partial for a function."
+            )

@@ -1,13 +1,13 @@
 """One state of a function's untraced arguments, jitted for arrays of any shapes."""
 
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import jax
 
-from jax_biasfc._base import equations, jax_compat
-from jax_biasfc._calling import arguments, numbers, tracing
+from jax_biasfc._calling import arguments, arithmetic, numbers, tracing
 from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.guards import Structure
 from jax_biasfc._calling.snapshot import Snapshot, changeable_parts
@@ -24,8 +24,11 @@ class OtherArguments(Exception):
     """A plain program was given arguments that it is not for."""
 
 
-def number_places(arrays: list[Any]) -> tuple[int, ...]:
-    return tuple(i for i, array in enumerate(arrays) if numbers.is_like_number(array))
+class _Present(threading.local):
+    """Threads may call one program with equal objects, and each may change its own afterwards."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton = skeleton
 
 
 class Program:
@@ -35,7 +38,7 @@ class Program:
     then go to `jitted` unread, which raises if it is not the one for that call.
 
     Attributes:
-        skeleton: that of the present call, whose objects any new trace reads.
+        present: holds the skeleton of this thread's call, whose objects any new trace reads.
         fixed: the Python numbers that are part of the signature, by position among the arrays.
         traced: the others, each with the value that it changed to and the one that it had first.
         takes_unread: whether calls may go to `jitted` unread.
@@ -50,14 +53,15 @@ class Program:
         snapshot: Snapshot,
         fixed: Mapping[int, Any],
         traced: Mapping[int, Any],
-        places: tuple[int, ...],
+        places: tuple[tuple[int, bool], ...],
         is_transformed: bool,
     ) -> None:
-        self.skeleton, self.snapshot, self.fixed, self.traced = skeleton, snapshot, fixed, traced
-        self._places = places
+        self.snapshot, self.fixed, self.traced = snapshot, fixed, traced
+        self.present, self._places = _Present(skeleton), places
+        self._risks = frozenset[arithmetic.Risks]()
         self.is_plain = self.takes_unread = (
             not skeleton.others
-            and traced.keys() == set(places)
+            and places == tuple((i, False) for i in sorted(traced))
             and (structure := Structure(skeleton.tree)).is_exact
             and not changeable_parts(structure.objects)
         )
@@ -73,37 +77,57 @@ class Program:
 
         self.jitted = jax.jit(accelerated, inline=True)
 
+    def call(self, skeleton: Skeleton, args: Any, kwargs: Any, arrays: list[Any]) -> Any:
+        """Raises `NeedsValue` in place of a result that 32 bits have spoiled."""
+        self.present.skeleton, risks = skeleton, self._risks
+        if risks:
+            _check(risks, arrays)
+        result = self.jitted(*args, **kwargs) if self.is_plain else self.jitted(arrays)
+        if self._risks is not risks:  # It has just been traced.
+            _check(self._risks, arrays)
+        return result
+
+    def trace(self, skeleton: Skeleton, args: Any, kwargs: Any, arrays: list[Any]) -> None:
+        """As `call`, but nothing is compiled or run."""
+        self.present.skeleton = skeleton
+        self.jitted.trace(*args, **kwargs) if self.is_plain else self.jitted.trace(arrays)
+        _check(self._risks, arrays)
+
     def _run_plain(self, args: Any, kwargs: Any) -> Any:
-        arrays, tree = jax.tree.flatten((args, kwargs))
-        if tracing.is_debugging(arrays):
+        if tracing.is_jit_disabled():  # Then JAX has not looked at the arguments.
             return self._function(args, kwargs)
-        if tree != self.skeleton.tree or number_places(arrays) != self._places:
+        arrays, tree = jax.tree.flatten((args, kwargs))
+        if tree != self.present.skeleton.tree or numbers.places(arrays) != self._places:
             raise OtherArguments
         return self._run(arrays)
 
     def _run(self, arrays: list[Any]) -> Any:
-        skeleton, is_debugging = self.skeleton, tracing.is_debugging(arrays)
+        skeleton, is_debugging = self.present.skeleton, tracing.is_debugging(arrays)
         arrays = [self.fixed.get(i, array) for i, array in enumerate(arrays)]
         (args, kwargs), objects = skeleton.fill(arrays)
         if is_debugging:
             return self._function(args, kwargs)
-        values = {id(arrays[i]): pair for i, pair in self.traced.items()}
+        positions = {id(arrays[i]): i for i in self.traced}
 
         def tracer(fun: Any, inner: Skeleton, seen: list[Any]) -> Trace:
-            places = [i for i, array in enumerate(seen) if id(array) in values]
-            samples = [{i: _like(seen[i], values[id(seen[i])][k]) for i in places} for k in (0, 1)]
+            outer = {i: positions[id(a)] for i, a in enumerate(seen) if id(a) in positions}
+            samples = [{i: _like(seen[i], self.traced[outer[i]][k]) for i in outer} for k in (0, 1)]
             try:
-                trace = numbers.trace_with(fun, inner, seen, samples, self._is_transformed)
+                checked = numbers.trace_with(fun, inner, seen, samples)
             except Exception as error:
                 if self.reads:  # The samples are an earlier call's, and may not suit these shapes.
                     raise numbers.NeedsValue from error
                 raise
-            # An unread call could come from `grad`, for which the loop must stay a scan.
-            self.takes_unread &= not _has_while(trace)
-            return trace
+            if self._is_transformed and not checked.is_differentiable:
+                raise numbers.NeedsValue
+            if risks := checked.arithmetic.risks(outer):
+                self._risks |= {risks}
+            # An unread call could come from `grad`, and nobody looks at its numbers.
+            self.takes_unread &= checked.is_differentiable and not risks
+            return checked.trace
 
         before = Snapshot(skeleton.untraced)
-        result = self._function(args, kwargs, tracer if values else tracing.trace)
+        result = self._function(args, kwargs, tracer if positions else tracing.trace)
         self._changes_arguments |= Snapshot(skeleton.untraced).contradicts(before)
         return self._returned(result, arguments.changes(skeleton, arrays, objects))
 
@@ -139,9 +163,6 @@ def _like(array: Any, value: Any) -> Any:
     return value if type(value) is kind else kind(1)
 
 
-def _has_while(trace: Trace) -> bool:
-    return any(
-        jax_compat.kind(inner) == "while"
-        for eqn in jax_compat.opened(trace.jaxpr)[0].eqns
-        for inner in (eqn, *equations.equations_inside(eqn))
-    )
+def _check(risks: frozenset[arithmetic.Risks], arrays: list[Any]) -> None:
+    if any(arithmetic.overflows(each, arrays) for each in risks):
+        raise numbers.NeedsValue

@@ -17,7 +17,8 @@ from jax_biasfc._calling import arguments, guards, tracing
 from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.guards import Guard
 from jax_biasfc._calling.numbers import NeedsValue
-from jax_biasfc._calling.program import Function, OtherArguments, Program, number_places
+from jax_biasfc._calling.numbers import places as number_places
+from jax_biasfc._calling.program import Function, OtherArguments, Program
 from jax_biasfc._calling.snapshot import Snapshot
 from jax_biasfc._calling.tracing import Outputs
 
@@ -39,7 +40,14 @@ class _Numbers:
 
 
 class Programs:
-    """`function`, jitted, and traced again whenever anything in its skeleton has changed."""
+    """`function`, jitted, and traced again whenever anything in its skeleton has changed.
+
+    Attributes:
+        plain: the program that calls may go to unread.
+        pytree_classes: those of earlier arguments, but for NNX's. Only arguments of these are left
+            to JAX to flatten. An NNX model may have a cycle, and once JAX has overflowed the stack
+            on one, Python takes the stack for full from then on.
+    """
 
     def __init__(self, function: Function, name: str) -> None:
         self._function, self._name = function, name
@@ -49,6 +57,7 @@ class Programs:
 
     def clear(self) -> None:
         self.plain: Program | None = None
+        self.pytree_classes: set[type] = set()
         self._guarded: list[tuple[Guard, Program]] = []
         self._programs: dict[Any, Program] = {}
         self._numbers: dict[int, _Numbers] = {}
@@ -58,15 +67,16 @@ class Programs:
         if tracing.is_jit_disabled():
             return self._function(args, kwargs)
         read = flattened = None
+        is_usual = self.pytree_classes.issuperset(map(type, (*args, *kwargs.values())))
         for guard, program in self._guarded:
+            if not is_usual and guard.skeleton.graph is None:
+                continue
             try:
                 if guard.flatten is not read:
                     read, flattened = guard.flatten, guard.flatten((args, kwargs))
                 if program.is_fragile or (arrays := guard.arrays(flattened)) is None:
                     continue
-                program.skeleton = guard.skeleton
-                jitted = program.jitted
-                result = jitted(*args, **kwargs) if program.is_plain else jitted(arrays)
+                result = program.call(guard.skeleton, args, kwargs, arrays)
             except REFUSALS:
                 break
             if type(result) is not Outputs:
@@ -79,6 +89,8 @@ class Programs:
     def _read_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         skeleton, arrays, objects = arguments.split((args, kwargs), for_jit=True)
         snapshot = Snapshot(skeleton.untraced)
+        if not objects:
+            self.pytree_classes.update(map(type, (*args, *kwargs.values())))
         given = arrays[: len(skeleton.leaves) - len(skeleton.others)]
         numbers = {i: value for i, value in enumerate(given) if type(value) in (int, float)}
         places = number_places(given)
@@ -86,7 +98,8 @@ class Programs:
         shared = skeleton.form, snapshot.key, places, is_transformed
         known = self._known(hash(shared)) if numbers else _Numbers()
 
-        def find(traced: set[int]) -> tuple[Any, Program]:
+        def use(traced: set[int], method: Callable[..., Any]) -> tuple[Program, Any]:
+            """Calls `method` of the program that traces those numbers, which may be a new one."""
             fixed = {i: value for i, value in numbers.items() if i not in traced}
             key = shared, tuple((i, repr(value)) for i, value in fixed.items())
             found = self._programs.get(key)
@@ -97,25 +110,19 @@ class Programs:
                     self._function, skeleton, snapshot, fixed, checked, places, is_transformed
                 )
                 self._keep(key, found)
-            found.skeleton = skeleton
-            return key, found
-
-        def use(traced: set[int], how: Callable[[Any], Any]) -> tuple[Program, Any]:
-            key, program = find(traced)
-            method = how(program.jitted)
             try:
-                return program, method(*args, **kwargs) if program.is_plain else method(arrays)
+                return found, method(found, skeleton, args, kwargs, arrays)
             except NeedsValue:
                 with self._lock:
                     self._drop(key)
                 raise
 
         while True:
-            _sort_changed(known, numbers, lambda traced: use(traced, lambda jitted: jitted.trace))
+            _sort_changed(known, numbers, lambda traced: use(traced, Program.trace))
             try:
-                program, result = use(set(known.traced), lambda jitted: jitted)
+                program, result = use(set(known.traced), Program.call)
                 break
-            except NeedsValue:  # For these shapes, unlike for earlier ones.
+            except NeedsValue:  # For these shapes or values, unlike for earlier ones.
                 known.traced.clear()
         program.reads += 1
         if program.reads == 1:

@@ -5,7 +5,9 @@ import dataclasses
 import functools
 import pickle
 import sys
+import threading
 import traceback
+import types
 
 import jax
 import jax.numpy as jnp
@@ -257,3 +259,29 @@ def test_the_faster_ways_miss_no_change():
             for _ in range(2):
                 assert fast(Node(X, setting), *rest)[1] == repr((setting, tuple(rest)))
             sizes[0] = partial.keywords["by"] = value
+
+
+def test_a_trace_reads_its_own_threads_objects():
+    fast = bfc.accelerate(lambda x, config: x * config.by)
+    mine, theirs = types.SimpleNamespace(by=2), types.SimpleNamespace(by=2)
+    fast(X, mine)
+
+    def meanwhile():
+        fast(X, theirs)
+        theirs.by = 3
+
+    def interrupt(frame, event, _):
+        """Another thread gets its turn after this call has found its program, before the trace."""
+        if event == "call" and frame.f_code.co_name == "accelerated":
+            sys.setprofile(None)
+            other = threading.Thread(target=meanwhile)
+            other.start()
+            other.join()
+
+    sys.setprofile(interrupt)
+    try:
+        result = fast(X[0], mine)
+    finally:
+        sys.setprofile(None)
+    assert theirs.by == 3
+    assert_close(result, 2 * X[0])

@@ -69,3 +69,17 @@ def test_a_model_learns_under_an_outer_jit_and_with_jit_disabled():
     with jax.disable_jit():
         fast(model, 1)
     assert model.first[0] == 3
+
+
+@pytest.mark.parametrize("extra", [(), ("text",)])
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_a_cyclic_model_may_follow_plain_arguments(extra, is_disabled):
+    fast = bfc.accelerate(lambda it, *_: it(2) + it.first[...] if callable(it) else it)
+    fast(jnp.ones(2), *extra), fast(jnp.ones(2), *extra)
+    with jax.disable_jit(is_disabled):
+        np.testing.assert_array_equal(fast(cyclic(), *extra), [2, 2])
+
+
+def test_a_flag_is_not_taken_for_the_variable_that_holds_the_same_bool():
+    fast = bfc.accelerate(lambda variable, flag: jnp.int32(1 if flag else 0))
+    assert [fast(nnx.Variable(flag), flag) for flag in (True, True, False)] == [1, 1, 0]

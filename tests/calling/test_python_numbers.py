@@ -89,6 +89,11 @@ def or_else(x, n):
         lambda x, n: x[n] if isinstance(n, int) else x[0],
         lambda x, n: jnp.asarray(x).at[0].set(n if isinstance(n, int) else -n),
         or_else,
+        lambda x, n: x * np.full(3, n if isinstance(n, int) else 1, np.float32),
+        lambda x, n: lax.scan(lambda c, r: (c + r[0], None), 1.0 * isinstance(n, int), x)[0],
+        lambda x, n: jnp.asarray(x).at[n * 65536 * 65536 % 7].set(0),
+        lambda x, n: x * 2 ** (2 - n),
+        lambda x, n: jax.pure_callback(lambda v: np.asarray(v) * n, jax.typeof(x), x),
     ],
 )
 def test_a_number_stays_if_the_function_needs_it_or_would_do_something_else(fun):
@@ -99,6 +104,44 @@ def test_a_number_stays_if_the_function_needs_it_or_would_do_something_else(fun)
             assert result == fun(X, n)
         else:
             np.testing.assert_allclose(result, fun(X, n), rtol=1e-6)
+
+
+def test_a_number_in_a_printed_text_stays(capsys):
+    run(lambda x, n: jax.debug.print(f"step {n}"), [1, 2, 3])
+    jax.effects_barrier()
+    assert sorted(capsys.readouterr().out.splitlines()) == ["step 1", "step 2", "step 3"]
+
+
+@pytest.mark.parametrize("extra", [(), ("text",)])
+@pytest.mark.parametrize("grow", [lambda n: n // 2 * 2**21, lambda n: n**3, lambda n: n << 20])
+def test_a_number_goes_back_into_the_signature_when_an_int_would_overflow(grow, extra):
+    fast = bfc.accelerate(lambda x, n, rate, *_: x * (grow(n) / 1e9) * rate)
+    with counting_compiles() as compiles:
+        for n in (2, 3, 4, 5, 5000):
+            np.testing.assert_allclose(fast(X, n, 1 / n, *extra), X * (grow(n) / 1e9) / n, 1e-6)
+        fast(X, 5000, 0.5, *extra)
+    assert len(compiles) == 3
+
+
+def test_a_bool_is_not_taken_for_the_ints_before_it():
+    results, _ = run(lambda x, n: -x if n is False else x, [1, 2, 3, False])
+    np.testing.assert_array_equal(results, [X, X, X, -X])
+
+
+def test_a_number_that_a_derivative_rule_closes_over_stays_under_grad():
+    def reversed_by(x, scale):
+        same = jax.custom_vjp(lambda x: x)
+        same.defvjp(lambda x: (x, None), lambda _, g: (-scale * g,))
+        return same(x)
+
+    fast, one = bfc.accelerate(reversed_by), np.float32(1)
+    assert [fast(one, scale) for scale in (1.0, 2.0, 3.0)] == [1, 1, 1]
+    assert [jax.grad(fast)(one, scale) for scale in (1.0, 2.0, 3.0)] == [-1, -2, -3]
+    usual = jax.grad(bfc.accelerate(lambda x, scale: jax.nn.relu(x * scale)))
+    usual(one, 1.0), usual(one, 2.0)
+    with counting_compiles() as compiles:
+        assert [usual(one, scale) for scale in (3.0, 4.0)] == [3, 4]
+    assert not compiles
 
 
 def test_each_number_is_decided_alone():
