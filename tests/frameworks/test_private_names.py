@@ -29,7 +29,7 @@ def nnx():
 
 
 def test_jax_jit_info():
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jnp.ones(1).sharding
     given = {"static_argnums": (1,), "donate_argnums": (0,), "keep_unused": True}
     given |= {"in_shardings": (device,), "out_shardings": device}
     given |= {"compiler_options": {"xla_embed_ir_in_executable": True}}
