@@ -70,6 +70,7 @@ class Arithmetic:
         """What may overflow and what leads to it, with the arguments at their new `positions`."""
         kept = {i for i, step in enumerate(self._steps) if step.may_overflow()}
         found = []
+        operands: tuple[Any, ...]
         for i, step in reversed(list(enumerate(self._steps))):
             if i not in kept:
                 continue

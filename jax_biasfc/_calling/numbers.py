@@ -225,6 +225,7 @@ def places(arrays: list[Any]) -> tuple[tuple[int, bool], ...]:
     for i, leaf in enumerate(arrays):
         is_scalar = isinstance(leaf, jax.Array | np.ndarray | np.generic) and not leaf.shape
         is_bool = is_scalar and bool(leaf.dtype == bool)
-        if type(leaf) in (int, float) or is_bool or (is_scalar and getattr(leaf, "weak_type", 0)):
+        is_weak = is_scalar and getattr(leaf, "weak_type", False)
+        if type(leaf) in (int, float) or is_bool or is_weak:
             found.append((i, is_bool))
     return tuple(found)

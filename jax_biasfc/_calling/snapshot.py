@@ -336,7 +336,7 @@ def _reader(kind: type) -> Callable[[Snapshot, Any], None]:
     if private_names.is_nnx_graph_record(kind):
         # An NNX model's structure is thousands of these records, which are made for each call and
         # never changed, so they are read as cheaply as tuples.
-        names = [field.name for field in dataclasses.fields(kind)]
+        names = [field.name for field in dataclasses.fields(typing.cast(Any, kind))]
         return lambda snapshot, record: snapshot._enter([getattr(record, name) for name in names])
     if _is_from_a_library(kind) and not any(issubclass(kind, bases) for bases, _ in _ITEMS):
         return Snapshot._read_library_object

@@ -98,13 +98,24 @@ class Like:
 
     def kernels(self, found: dict[str, Entry]) -> set[str]:
         """The names that are transposed by default. Flax's and Keras' kernels are `[K, N]`."""
-        return {
-            name
+        kernels = {
+            name: entry
             for name, entry in found.items()
-            if name.rpartition(".")[2] == "kernel"
-            and entry.is_outputs_first
-            and _fits_transposed(entry, self.leaves.get(name))
+            if name.rpartition(".")[2] == "kernel" and entry.is_outputs_first
         }
+        fits = {
+            n for n, entry in kernels.items() if entry.abstract.shape == _shape(self.leaves.get(n))
+        }
+        flipped = {n for n, entry in kernels.items() if _fits_transposed(entry, self.leaves.get(n))}
+        # Not all of PyTorch's layers are `[N, K]`, and only the oblong matrices can show it.
+        upright = [name for name in fits - flipped if kernels[name].abstract.ndim == 2]
+        if (square := fits & flipped) and len(upright) > len(flipped - fits):
+            raise ValueError(
+                f"load: {min(upright)!r} and most such kernels fit like untransposed, as those of "
+                f"GPT-2's Conv1D do, so the order of the square {min(square)!r} is not known. Pass "
+                "transpose with the names to transpose, or transpose=() for none."
+            )
+        return flipped
 
     def _same_objects(self) -> list[list[str]]:
         """Names with one array. They may be tied, or merely have been filled alike."""

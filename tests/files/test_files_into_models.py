@@ -144,3 +144,13 @@ def test_one_error_suggests_the_options_that_would_mend_it():
     assert suggested(like | {"lm_head.weight": abstract(32, 64)}, hugging_face=True) == {
         "transpose"
     }
+
+
+def test_a_square_kernel_is_not_transposed_among_others_that_fit_as_they_are(tmp_path):
+    path, values = tmp_path / "gpt2.safetensors", np.arange(12, dtype=np.float32)
+    stored = {"up.kernel": values.reshape(2, 6), "out.kernel": values[:4].reshape(2, 2)}
+    save_file(stored, path, {"format": "pt"})
+    like = {name: np.zeros_like(array) for name, array in stored.items()}
+    with pytest.raises(ValueError, match=r"square 'out.kernel'.*transpose=\(\)"):
+        bfc.load(path, like)
+    assert (bfc.load(path, like, transpose=())["out.kernel"] == stored["out.kernel"]).all()
