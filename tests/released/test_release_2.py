@@ -100,6 +100,7 @@ def test_states_of_nnx_models(kind):
     from flax import nnx, serialization
 
     structure, state = nnx.split(nnx.eval_shape(lambda: quantized(bfc.nnx, build(), kind)))
+    abstract = nnx.clone(state)
     data = (FOLDER / f"nnx_{kind}.msgpack").read_bytes()
     values = serialization.from_bytes(nnx.to_pure_dict(state), data)
     for path, variable in nnx.to_flat_state(state):
@@ -107,12 +108,19 @@ def test_states_of_nnx_models(kind):
     states = [state, unpickled("nnx_state")] if kind == "traced" else [state]
     for state in states:
         assert_expected(f"nnx_{kind}", nnx.merge(structure, state)(jnp.asarray(IDS)))
+    model = nnx.merge(structure, state)
+    old = bfc.convert(model, format_version=VERSIONS[kind])
+    assert jax.tree.structure(old) == jax.tree.structure(nnx.merge(structure, abstract))
+    assert jax.tree.structure(bfc.convert(old)) == jax.tree.structure(model)
 
 
 def test_keras_models(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     pytest.importorskip("keras")
     model = bfc.load(FOLDER / "keras.safetensors", stored.keras_model())
+    assert_expected("keras", model.predict_on_batch(IDS))
+    assert bfc.convert(model, format_version=2) is model
+    assert "_v2_" in model.weights[0].name
     assert_expected("keras", model.predict_on_batch(IDS))
     assert_expected("keras_accelerated", unpickled("keras_accelerated").predict_on_batch(IDS))
 
