@@ -21,6 +21,7 @@ _CALLS = frozenset(
 # These move, add or scale their operands.
 _LINEAR = frozenset(
     {"add", "add_any", "sub", "neg", "mul", "div", "reduce_sum", "cumsum", "select_n"}
+    | {"reduce_window_sum"}
     | {"gather", "slice", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add"}
     | {"reshape", "transpose", "squeeze", "broadcast_in_dim", "rev", "pad", "tile", "split"}
     | {"concatenate", "stack", "unstack", "convert_element_type", "reduce_precision", "copy"}
@@ -30,8 +31,9 @@ _LINEAR = frozenset(
 )
 # The operands that hold values. The others only choose among those, however they were computed.
 _VALUES = {"gather": slice(1), "dynamic_slice": slice(1), "select_n": slice(1, None)}
-# Activations and pooling, which a model may apply to its embeddings. They magnify no error.
-_GENTLE = frozenset({"max", "min", "clamp", "reduce_max", "tanh", "logistic"})
+# Activations and pooling, which a model may apply to its embeddings. They magnify no error. After a
+# sum with activations they may stand in for a softmax, except for the `tanh` of a recurrence.
+_GENTLE = frozenset({"max", "min", "clamp", "reduce_max", "reduce_window_max", "tanh", "logistic"})
 _SENSITIVE = frozenset(
     {"exp", "exp2", "expm1", "log", "sin", "cos", "tan", "complex", "floor", "round", "rem"}
     | {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -87,7 +89,7 @@ class _Follower:
         # Our primitives that are no products add a bias, look rows up, or mark results.
         if kind in _LINEAR or kind.startswith("jax_biasfc"):
             return operands if len(operands) == count else [flow] * count
-        if kind in _GENTLE and not flow.has_activations:
+        if kind in _GENTLE and (kind == "tanh" or not flow.has_activations):
             return [flow] * count
         if kind in _SENSITIVE:
             self.sensitive_in_sums |= flow.tables

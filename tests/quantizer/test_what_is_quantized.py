@@ -38,6 +38,10 @@ def gated(h, w):
     return h * jax.nn.sigmoid(h @ w)
 
 
+def pool(rows, start, reduction):
+    return lax.reduce_window(rows, start, reduction, (2, 1), (1, 1), "VALID")
+
+
 # Each is a function of a table, an input and a matrix.
 EMBEDDINGS = {
     "tokens": lambda t, x, w: norm(8 * jnp.take(t, IDS, axis=0) + x) @ w,
@@ -45,6 +49,8 @@ EMBEDDINGS = {
     "pooled": lambda t, x, w: (t[IDS] * x[:, :1]).mean(0) @ w,
     "returned": lambda t, x, w: t[IDS],
     "one row returned": lambda t, x, w: t[x.argmax()],
+    "windows": lambda t, x, w: pool(pool(t[IDS], 0.0, lax.add), -np.inf, lax.max) @ w,
+    "recurrence": lambda t, x, w: jnp.tanh(t[IDS] + x @ w) @ w,
     "carried": lambda t, x, w: second_step(t[IDS], x, w),
     "gated": lambda t, x, w: gated(t[IDS], w),
     "own call": lambda t, x, w: jnp.exp(bfc.fc(t[IDS], w)),
@@ -56,6 +62,8 @@ OTHER_TABLES = {
     "mask": lambda t, x, w: attend(x, t[:T]),
     "gathered mask": lambda t, x, w: attend(x, t[IDS]),
     "a run returned": lambda t, x, w: t[:T],
+    "mask of sigmoids": lambda t, x, w: jax.nn.sigmoid(x @ w + t[IDS]) @ w,
+    "capped mask": lambda t, x, w: jax.nn.softmax(jnp.tanh(x @ w + t[IDS])) @ w,
     "compared": lambda t, x, w: jnp.where(t[:T] > 0, x, 0) @ w,
     "multiplied mask": lambda t, x, w: (jnp.exp(x @ w) * t[:T]) @ w,
     "angles": lambda t, x, w: (x * jnp.cos(t[IDS])) @ w,
