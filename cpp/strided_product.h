@@ -30,7 +30,7 @@ struct StridedBlock {
   int64_t group, groups, row, rows, column, columns;
 };
 // The most rows in a block, and the room that its kernel needs for copies of x and w.
-constexpr int kStridedRows = 192, kStridedDepth = 256;
-constexpr int kStridedScratchFloats = kStridedDepth * (kStridedPanel + kStridedRows + 16);
+constexpr int kStridedRows = 264, kStridedDepth = 256;
+constexpr int kStridedScratchFloats = kStridedDepth * (kStridedPanel + kStridedRows + 32);
 
 }  // namespace bfc

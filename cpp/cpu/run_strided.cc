@@ -12,10 +12,15 @@ constexpr int64_t kTaskRows = 12;
 // Weights of up to this size stay in every thread's cache, beside the other arrays of a loop.
 constexpr int64_t kSharedWeights = 16 << 10;
 
+constexpr int64_t kOwnWeights = 192 << 10;  // More than these do not stay in one thread's cache.
+constexpr double kLongShare = 400e3;        // nanoseconds
+
 double Nanoseconds(const StridedProduct& p) {
-  // Each weight is loaded once, which takes as long as to multiply it by three rows.
+  // Each weight is loaded once, which takes as long as to multiply it by a few rows.
   const double vectors = static_cast<double>(p.depth + 8) * CeilDiv(p.columns, 16);
-  return p.groups[0] * p.groups[1] * (20 + vectors * (p.rows + 3) * 0.2);
+  const double groups = p.groups[0] * p.groups[1];
+  const bool is_beyond_l2 = groups * p.depth * p.columns > kOwnWeights;
+  return groups * (20 + vectors * (p.rows + (is_beyond_l2 ? 8 : 3)) * 0.2);
 }
 
 // Tasks are whole groups if there are enough. Otherwise they are rows, which row programs share
@@ -96,7 +101,8 @@ void Run(const std::vector<const StridedProduct*>& products, const Kernels& kern
     const Kernels& kernels;
     int threads, count;
   };
-  const Shares shares = {products, kernels, threads, threads * 4};
+  const Shares shares = {products, kernels, threads,
+                         threads * (nanoseconds > threads * kLongShare ? 8 : 4)};
   ShareCached(pool, nanoseconds, shares.count, [&shares](int64_t begin, int64_t end) {
     for (const StridedProduct* p : shares.products) {
       const StridedTasks tasks = TasksOf(*p, shares.threads);

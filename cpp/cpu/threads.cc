@@ -24,7 +24,7 @@ constexpr std::chrono::microseconds kLinger{100};
 constexpr double kMinNanosecondsPerThread = 3000;
 // Work on cached arrays comes in quick succession, so its helpers are waiting already. But
 // between some cores a cache line takes 300 ns, and each hand-off moves several.
-constexpr double kMinCachedNanosecondsPerThread = 4000, kWholePartNanoseconds = 25000;
+constexpr double kMinCachedNanosecondsPerThread = 6500, kWholePartNanoseconds = 25000;
 // With more threads than this, neighbours share a part of the tasks.
 constexpr int kMaxParts = 8;
 constexpr int kMaxHelpers = 255;

@@ -30,7 +30,7 @@ class Times(NamedTuple):
 
 
 # Entering a chain, with the values that XLA must then store; and a round of a loop.
-ENTRY = Times(xla=0, chain=700)
+ENTRY = Times(xla=0, chain=2500)
 ROUND = Times(xla=100, chain=40)
 
 
@@ -67,8 +67,10 @@ def of_product(sizes: Sizes) -> Times:
     if columns < min(rows, _LANES // 2):
         rows, columns = columns, rows
     # A weight is loaded once, which takes as long as multiplying it by a few rows. XLA copies it.
-    ours = 60 + groups * (20 + (depth + 8) * _vectors(columns) * (rows + 3) * 0.14)
+    ours = 60 + groups * (20 + (depth + 8) * _vectors(columns) * (rows + 2) * 0.16)
     theirs = groups * (depth + 8) * max(columns, 4) * (rows + 7) * 0.011
+    if depth == 1:  # To XLA it is elementwise.
+        return Times(xla=groups * rows * columns * 0.04, chain=ours)
     is_inlined = rows * depth * columns <= 1 << 12
     return Times(xla=theirs * 3 if is_inlined else theirs + 600, chain=ours)
 
@@ -100,7 +102,7 @@ def is_small(entries: int) -> bool:
 def suits_product(eqn: JaxprEqn) -> bool:
     """Whether a chain takes the product, sooner than end there."""
     times = of_product(Sizes.of(eqn))
-    return times.chain < 2 * times.xla + 2 * ENTRY.chain
+    return times.chain < 2 * times.xla + ENTRY.chain
 
 
 def suits_rows(aval: Any) -> bool:

@@ -107,6 +107,7 @@ def run(
             for result, donor in homes.items()
             if result.sources[0].maker in inside and done.issuperset(readers.get(donor, [None]))
         }
-        schedule, made = steps.build(graph, nodes, wanted, free, setting)
-        arrays.update(zip(wanted, encoding.call(schedule, made, setting, evaluate), strict=True))
+        own = setting.of_chain(nodes)
+        schedule, made = steps.build(graph, nodes, wanted, free, own)
+        arrays.update(zip(wanted, encoding.call(schedule, made, own, evaluate), strict=True))
     return list(map(evaluate, graph.results))

@@ -1,5 +1,6 @@
 """Applies `cost` to nodes and to whole graphs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_biasfc._base import jax_compat
@@ -68,6 +69,14 @@ class Setting(NamedTuple):
     @classmethod
     def of(cls, whole: Graph) -> "Setting":
         return cls(streams(whole), sum(times(node).chain for node in whole.nodes) < cost.BRIEF)
+
+    def of_chain(self, nodes: Sequence[Node]) -> "Setting":
+        """A helper that waits between short chains only takes a core from XLA's own work.
+
+        While weights stream, it fetches them.
+        """
+        is_short = not self.streams and sum(times(node).chain for node in nodes) < cost.BRIEF
+        return self._replace(is_brief=self.is_brief or is_short)
 
     def inside(self, node: Node) -> "Setting":
         """A loop reads its weights again before anything else has passed through the cache."""

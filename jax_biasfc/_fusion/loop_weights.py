@@ -9,7 +9,6 @@ import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
@@ -22,6 +21,7 @@ from jax_biasfc._fusion.roles import Role
 
 _PANEL = 64  # as in cpp/strided_product.h
 _FEWEST_ROUNDS = 4
+_BUSY_ROWS = 16
 _MANY_ROWS = 128  # With more, the kernel's own copy of each strip costs next to nothing.
 _EVERY_CACHE = 16 << 10  # So many weights are read as fast in any order, if they have rows.
 
@@ -120,29 +120,38 @@ def _pack(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) 
 
 
 def _for_all_rounds(eqn: JaxprEqn, side: int, stack: Array, w: Array) -> Array:
-    def product(x: Array) -> Array:
-        x = x.reshape(equations.avals_of(eqn)[side].shape)
-        return equations.bind(eqn, [w, x] if side else [x, w])[0]
+    """The slices are the left factor, so that each round's result lies together."""
+    dot, (*operands, result) = dot_eqns.dot(eqn), equations.avals_of(eqn)
+    x = stack.reshape(len(stack), *operands[side].shape)
+    numbers = [([a + 1 for a in axes[side]], axes[1 - side]) for axes in (dot.summed, dot.batch)]
+    y = lax.dot_general(x, w, tuple(numbers), dot.precision, result.dtype)
+    batch = len(dot.batch[0])
+    end = x.ndim - len(dot.summed[0])  # of the axes that x gives it
+    own, others = range(batch + 1, end), range(end, y.ndim)
+    return y.transpose(batch, *range(batch), *((*others, *own) if side else (*own, *others)))
 
-    return jax.vmap(product)(stack)
+
+def _stack_of(loop: Node, node: Node, outside: Outside) -> Value | None:
+    """The stack whose slices it multiplies, if they have too few rows to keep the kernel busy."""
+    assert loop.loop is not None
+    side = int(outside.has(node.operands[0]))
+    stacks = {loop.bodies[-1].inputs[i]: loop.operands[i] for i in loop.loop.sliced}
+    views = views_to(node.operands[side], lambda _: False)
+    is_slice = all(v.kind in index_eqns.RESHAPES and index_eqns.keeps_order(v.eqn) for v in views)
+    is_few = cost.Sizes.of(node.eqn)[3 if side else 1] < _BUSY_ROWS
+    return stacks.get(node.operands[side].sources[0]) if is_slice and is_few else None
 
 
 def _batch(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) -> bool:
     assert loop.loop is not None
     body, side = loop.bodies[-1], int(outside.has(node.operands[0]))
-    x, w, (result,) = node.operands[side], node.operands[1 - side], node.results
-    stacks = {body.inputs[i]: loop.operands[i] for i in loop.loop.sliced}
-    views = views_to(x, lambda _: False)
-    if (
-        x.sources[0] not in stacks
-        or not all(v.kind in index_eqns.RESHAPES and index_eqns.keeps_order(v.eqn) for v in views)
-        or cost.Sizes.of(node.eqn)[3 if side else 1] >= 16  # These rows keep the kernel busy.
-        or not spare.take(estimates.rounds(loop) * result.nbytes)
-    ):
+    w, (result,) = node.operands[1 - side], node.results
+    slices = _stack_of(loop, node, outside)
+    if slices is None or not spare.take(estimates.rounds(loop) * result.nbytes):
         return False
     product = functools.partial(_for_all_rounds, node.eqn, side)
     first = len(graph.nodes)
-    (stack,) = graph.call(product, [stacks[x.sources[0]], outside.of(w)], loop)
+    (stack,) = graph.call(product, [slices, outside.of(w)], loop)
     for added in graph.nodes[first:]:
         added.origins = node.origins
     loop.loop = Loop(loop.loop.carried, (*loop.loop.sliced, len(loop.operands)))
@@ -158,6 +167,7 @@ def prepare(graph: Graph, loop: Node, spare: Spare, is_inside: bool) -> bool:
     products = [n for n in chained if n.role is Role.DOT and any(map(outside.has, n.operands))]
     if estimates.rounds(loop) < _FEWEST_ROUNDS:
         return False
-    left = [node for node in products if not _batch(graph, loop, node, outside, spare)]
-    packed = [node for node in left if _pack(graph, loop, node, outside, spare)]
-    return bool(packed) or len(left) < len(products)
+    # Those that must stay in the loop have the first claim on the spare memory.
+    products.sort(key=lambda node: _stack_of(loop, node, outside) is not None)
+    done = [any(way(graph, loop, n, outside, spare) for way in (_batch, _pack)) for n in products]
+    return any(done)

@@ -118,11 +118,15 @@ def dense(left: Factor, right: Factor, result: Strided, copy: Copy) -> tuple[Cal
     return call, shaped
 
 
-def turned(left: Factor, right: Factor, value: Value) -> Strided | None:
-    """Memory for the result with the left factor's axes last, if the right's are very short."""
-    rows, columns, first = left.sizes[1], right.sizes[1], left.batch + left.own
-    if not 1 < columns < 8 or rows < 64:
-        return None
+def fill(product: Product) -> int:
+    """How many lanes of each vector it uses, counted up to the half that is good enough."""
+    rows, columns = product.out.shape[2:]
+    return 8 if rows < 32 else min(columns, 8)
+
+
+def turned(left: Factor, value: Value) -> Strided:
+    """Memory for the result, with the left factor's axes last."""
+    first = left.batch + left.own
     axes = range(value.aval.ndim)
     order = [*axes[: left.batch], *axes[first:], *axes[left.batch : first]]
     stored = Strided.fresh(value.aval.dtype, [value.aval.shape[axis] for axis in order])

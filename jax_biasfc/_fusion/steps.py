@@ -201,20 +201,27 @@ class _Builder:
                 is_apart = all(f.array.storage is not addend.storage for f in (left, right))
                 tries += [(total, addend, addend)] * (is_free and is_apart)
             tries.append((total, _fresh(total), addend))
+        placed = []
         for target, out, addend in tries:
             behind = [array and arrays.unviewed(array, views) for array in (out, addend)]
-            if behind[0] and behind[1] and (made := products.strided(left, right, *behind)):
-                self.schedule.call(made)
-                self._settle(target, out)
-                return True
+            if behind[0] and behind[1]:
+                placed.append((products.strided(left, right, *behind), target, out))
         homes = [h for h in self._homes.get(value, ()) if self._is_vacant(h, self.arrays.now - 1)]
-        wanted = arrays.unviewed(_fresh(last), views)
-        for out in (*homes[:1], products.turned(left, right, value), wanted, _fresh(value)):
-            if out and (made := products.strided(left, right, out, None)):
-                self.schedule.call(made)
-                self._settle(value, out)
-                return True
-        return False
+        outs = (
+            *homes[:1],
+            arrays.unviewed(_fresh(last), views),
+            _fresh(value),
+            products.turned(left, value),
+        )
+        placed += [(products.strided(left, right, out, None), value, out) for out in outs if out]
+        possible = [(made, *rest) for made, *rest in placed if made]
+        if not possible:
+            return False
+        # The first will do whose vectors are as full as any other's.
+        made, target, out = max(possible, key=lambda one: products.fill(one[0]))
+        self.schedule.call(made)
+        self._settle(target, out)
+        return True
 
     def _contract(
         self, node: Node, left: Factor, right: Factor, setting: Setting, is_sum: bool = False

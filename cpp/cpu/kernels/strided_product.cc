@@ -125,8 +125,8 @@ void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* 
   const bool reads_in_place =
       has_rows && (block.rows <= 2 * kRows || p.w.row_stride <= kStridedPanel);
   // Down a column of x, each step would be in another line, and soon another page.
-  const bool copies_x = p.x.row_stride == 1 && p.x.column_stride > 2 * kStridedRows / 3 &&
-                        pass > 32 && block.rows > kRows && block.columns > kStridedPanel;
+  const bool copies_x = p.x.row_stride == 1 && p.x.column_stride > 2 * kStridedPanel && pass > 32 &&
+                        block.rows > kRows && block.columns > kStridedPanel;
   const bool fetches = block.groups * p.depth * block.columns > kCachedWeights;
   const int64_t end = block.column + block.columns;
   int64_t group[2] = {};
