@@ -68,6 +68,12 @@ def is_donated(value: Any) -> bool:
     return any(name in own for name in ("tf.aliasing_output", "jax.buffer_donor"))
 
 
+def is_lowering_main() -> bool:
+    """Whether the equation that is being lowered lies in no loop, branch or inner function."""
+    attributes = ir.InsertionPoint.current.block.owner.attributes
+    return "sym_name" in attributes and ir.StringAttr(attributes["sym_name"]).value == "main"
+
+
 def define_pruning(primitive: core.Primitive, rule: Callable[[list[bool], JaxprEqn], Any]) -> None:
     """`rule` gets which results are used, and the equation. Newer versions pass more between."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])

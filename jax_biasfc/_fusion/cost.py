@@ -31,6 +31,8 @@ class Times(NamedTuple):
 
 # Entering a chain, with the values that XLA must then store; and a round of a loop.
 ENTRY = Times(xla=0, chain=2500)
+# XLA hands a program with products to another thread. One with only a chain it runs at once.
+HAND_OFF = Times(xla=15_000, chain=0)
 ROUND = Times(xla=100, chain=40)
 
 
@@ -67,7 +69,7 @@ def of_product(sizes: Sizes) -> Times:
     if columns < min(rows, _LANES // 2):
         rows, columns = columns, rows
     # A weight is loaded once, which takes as long as multiplying it by a few rows. XLA copies it.
-    ours = 60 + groups * (20 + (depth + 8) * _vectors(columns) * (rows + 2) * 0.16)
+    ours = 60 + groups * (20 + (depth + 8) * _vectors(columns) * (rows + 2) * 0.2)
     theirs = groups * (depth + 8) * max(columns, 4) * (rows + 7) * 0.011
     if depth == 1:  # To XLA it is elementwise.
         return Times(xla=groups * rows * columns * 0.04, chain=ours)
@@ -91,8 +93,18 @@ def of_rows(aval: Any, is_function: bool = False) -> Times:
 
 
 def pays(times: Times) -> bool:
-    """The margin allows for how rough the figures are."""
-    return times.xla > 1.1 * times.chain
+    """The margin allows for how rough the figures are. Long work has threads of its own."""
+    return times.xla > times.chain * (1.1 if times.chain < BRIEF else 0.9)
+
+
+def is_packed_in_loops(weights: int) -> bool:
+    """Whether so many weights stay in one thread's cache even as float32."""
+    return weights <= 128 << 10
+
+
+def is_handed_off(product: JaxprEqn) -> bool:
+    """Whether XLA counts a program with this product as too costly for the calling thread."""
+    return 2 * math.prod(Sizes.of(product)) >= 1000
 
 
 def is_small(entries: int) -> bool:

@@ -138,6 +138,7 @@ class Graph:
         self.results: list[Value] = []
         self.parts: list[Part] = []  # `partition` sets these.
         self.holder: tuple[Graph, Node] | None = None  # of a body: the node, and its graph
+        self.is_program = False  # whether it is the outermost function of what is compiled
         self.is_improved = False  # If not, the function is run as it was written.
         self._serials = itertools.count()
         self._literals: dict[Any, Value] = {}

@@ -69,8 +69,9 @@ def _holds_product(jaxpr: Jaxpr) -> bool:
     )
 
 
-def planned(jaxpr: Jaxpr) -> Graph:
+def planned(jaxpr: Jaxpr, is_program: bool = True) -> Graph:
     graph = Graph.of(jaxpr)
+    graph.is_program = is_program
     passes.run(graph)
     partition.run(graph)
     return graph
@@ -147,7 +148,7 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: Region) 
     # An exported program must run without this library.
     if not is_alone or module.lowering_parameters.for_export:
         return values[count:]
-    if not (graph := planned(region.jaxpr)).is_improved:
+    if not (graph := planned(region.jaxpr, jax_compat.is_lowering_main())).is_improved:
         return values[count:]
 
     donors = _donors(values[:count], ctx.avals_in[:count], ctx.avals_out)

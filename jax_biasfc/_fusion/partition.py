@@ -17,14 +17,19 @@ def _starts_chain(node: Node) -> bool:
     return node.role in (Role.CALL, Role.DOT, Role.LOOP) or node.needs_chain
 
 
-def _pays(chain: Sequence[Node]) -> bool:
-    """Around one call of a kernel, a chain would only do what XLA's two fusions do."""
+def _pays(chain: Sequence[Node], is_all: bool) -> bool:
+    """Around one call of a kernel, a chain would only do what XLA's two fusions do.
+
+    With `is_all`, it is all that the program does.
+    """
     starts = list(filter(_starts_chain, chain))
     if any(node.needs_chain or node.role is Role.LOOP for node in starts):
         return True
     if any(node.role is Role.CALL for node in starts):
         return len(starts) > 1
-    return cost.pays(cost.total([cost.ENTRY, *map(estimates.times, chain)]))
+    return cost.pays(
+        cost.total([cost.ENTRY, *[cost.HAND_OFF] * is_all, *map(estimates.times, chain)])
+    )
 
 
 def _outgrows(node: Node, phases: dict[Any, int], phase: int) -> bool:
@@ -75,7 +80,13 @@ def _parts(graph: Graph, placed: Placement) -> list[Part]:
     for node in placed.work:
         if all(value.constant is not None or value.maker in folded for value in node.sources):
             folded.add(node)
-    chained = {phase for phase, found in members().items() if phase % 2 and _pays(found)}
+    is_all = graph.is_program and all(
+        phase == 1 or (node.role and cost.is_small(node.results[0].aval.size))
+        for node, phase in phases.items()
+        if node not in folded
+    )
+    is_all &= any(cost.is_handed_off(node.eqn) for node in phases if node.role is Role.DOT)
+    chained = {phase for phase, found in members().items() if phase % 2 and _pays(found, is_all)}
     # Light work, and small work of XLA's, moves into the chain that first reads it.
     for node in reversed(placed.work):
         if node.role is None or _starts_chain(node) or node in folded:
@@ -98,10 +109,11 @@ def _runs_in_chain(loop: Node) -> bool:
     """Whether a chain can run all of the loop, and would be faster than XLA's loop is."""
     if loop.kind != "scan" or not estimates.rounds(loop):
         return False
-    (body,), values = loop.bodies, (*loop.operands, *loop.results)
+    (body,) = loop.bodies
     return (
         all(node.role is not None for node in body.nodes)
-        and all(roles.is_held(value.aval) and value.aval.size for value in values)
+        and all(roles.is_held(value.aval) for value in (*loop.operands, *loop.results))
+        and all(value.aval.size for value in loop.results)
         and any(map(_starts_chain, body.nodes))
         and (body.is_improved or cost.pays(estimates.times(loop)))
     )

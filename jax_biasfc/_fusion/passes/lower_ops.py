@@ -1,13 +1,15 @@
 """Replaces our own primitives by the CPU's custom calls, or by their formulas."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_biasfc._fusion import roles
+from jax_biasfc._base import dtypes
+from jax_biasfc._fusion import cost, roles
 from jax_biasfc._fusion.graph import Graph
 from jax_biasfc._fusion.roles import Role
 from jax_biasfc._primitive.op import Op, op_p
+from jax_biasfc._primitive.product import Product
 from jax_biasfc._primitive.row_update import RowUpdate
 from jax_biasfc._primitive.shortcut import Routes, shortcut_p
 from jax_biasfc._runtime import ffi, policy
@@ -18,13 +20,22 @@ def _stays_slice(op: Op | Routes) -> bool:
     return isinstance(op, RowUpdate) and op.update.is_slice and len(op.result) <= roles.MAX_RANK
 
 
-def _lowering(what: Op | Routes) -> Callable[..., Any]:
+def _stays_dot(op: Op | Routes, avals: Sequence[Any]) -> bool:
+    """In a loop, a chain packs small weights once, and is then faster than their own kernel."""
+    if type(op) is not Product or op.implementation or op.precision or "index" in op.letters:
+        return False
+    types = op.named(avals)
+    is_float = all(aval.dtype in (dtypes.FLOAT32, *dtypes.NARROW_FLOATS) for aval in avals)
+    return is_float and op.dtype != dtypes.FLOAT64 and cost.is_packed_in_loops(types["w"].size)
+
+
+def _lowering(what: Op | Routes, is_formula: bool) -> Callable[..., Any]:
     if isinstance(what, Routes):
         return what.route(is_fast=True)
 
     def run(*arrays: Any) -> Any:
         operands = what.named(arrays)
-        if _stays_slice(what) or not policy.decide(what, operands, "cpu").native:
+        if is_formula or not policy.decide(what, operands, "cpu").native:
             return what.formula(operands)
         with ffi.for_cpu():
             return what.native(operands)
@@ -34,10 +45,13 @@ def _lowering(what: Op | Routes) -> Callable[..., Any]:
 
 def run(graph: Graph) -> None:
     lowering, pending = functools.cache(_lowering), graph.nodes[::-1]
+    is_in_loop = graph.holder is not None and graph.holder[1].loop is not None
     while pending:
         if (node := pending.pop()).eqn.primitive in (op_p, shortcut_p):
             (what,) = node.eqn.params.values()
-            added = graph.replace(node.results, lowering(what), node.operands)
-            for new in added if _stays_slice(what) else ():
-                new.needs_chain = new.role is Role.UPDATE
+            avals = [value.aval for value in node.operands]
+            is_formula = _stays_slice(what) or (is_in_loop and _stays_dot(what, avals))
+            added = graph.replace(node.results, lowering(what, is_formula), node.operands)
+            for new in added if is_formula else ():
+                new.needs_chain = new.role in (Role.UPDATE, Role.DOT)
             pending += reversed(added)
