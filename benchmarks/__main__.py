@@ -9,6 +9,7 @@ COMMANDS = {
     "images": ("images.__main__", "image and sound models, beside ONNX Runtime and PyTorch"),
     "ops": ("ops.__main__", "single ops, beside four peers"),
     "ops gpu": ("ops.gpu", "the CUDA kernels, beside XLA and PyTorch"),
+    "ops attention": ("ops.attention", "attention, beside PyTorch"),
     "models": ("models.language_models", "GPT-2 and a Llama, beside plain JAX"),
     "models llama-cpp": ("models.llama_cpp", "GGUF files, beside llama.cpp"),
     "models large": ("models.large_model", "a model of 1B parameters, beside llama.cpp"),
