@@ -9,6 +9,7 @@
 
 #include "cpu/targets.h"
 #include "cpu/threads.h"
+#include "tests/attention_plans.h"
 #include "tests/convolution_plans.h"
 
 namespace bfc::cpu {
@@ -111,6 +112,7 @@ int main() {
     for (const Layer layer : kLayers) CheckLayer(*target.kernels, layer);
     failures += CheckConvolutionPlans(*target.kernels, kThreads);
   }
+  failures += attention_plans::Check(kThreads);
   std::printf(
       "%d plans, %d failed. %d had too few tasks for their threads. In the rest, the busiest "
       "thread "

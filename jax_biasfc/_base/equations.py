@@ -38,6 +38,7 @@ _GROUPS = {
     "sqrt rsqrt exp logistic tanh erfc log log1p expm1 sin cos": _known(unset="accuracy"),
     "mul": _known(unset="out_dtype"),
     "integer_pow": _known("y"),
+    "reduce_precision": _known("exponent_bits mantissa_bits"),
     "convert_element_type": _known("new_dtype weak_type sharding"),
     "reduce_sum reduce_max": _known("axes out_sharding"),
     "iota": _known("dtype shape dimension sharding"),
@@ -180,6 +181,12 @@ def exponent(power: JaxprEqn) -> float | None:
         return float(power.params["y"])
     atom = power.invars[1]
     return float(atom.val) if isinstance(atom, core.Literal) and not jnp.ndim(atom.val) else None
+
+
+def keeps_precision(reduce_precision: JaxprEqn) -> bool:
+    """Whether it asks for all the bits that its type has."""
+    own, params = jnp.finfo(avals_of(reduce_precision)[0].dtype), reduce_precision.params
+    return bool(params["exponent_bits"] >= own.nexp and params["mantissa_bits"] >= own.nmant)
 
 
 def reduced_axes(eqn: JaxprEqn) -> tuple[int, ...]:

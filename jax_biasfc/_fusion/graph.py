@@ -212,6 +212,8 @@ class Graph:
         kind, operands = equations.understood_kind(eqn), list(map(self.current, operands))
         if eqn.primitive is mark_p:
             return marked(eqn, operands)
+        if kind == "reduce_precision" and equations.keeps_precision(eqn):
+            return operands  # A checkpoint puts one on each value that it saves.
         if _is_inlined(eqn, kind):
             return self.inline(jax_compat.functions(eqn)[0], operands, at, origins)
         serial = next(self._serials)

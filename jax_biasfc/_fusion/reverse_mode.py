@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend import core
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_biasfc._base import jax_compat
+from jax_biasfc._fusion.attention import recomputing
 from jax_biasfc._fusion.graph import mark_p
 from jax_biasfc._fusion.mark import Region, call_marked
 from jax_biasfc._primitive.differentiation import jvp_of
@@ -22,7 +24,9 @@ _linear_p = Primitive("jax_biasfc_linear")
 _linear_p.multiple_results = True
 
 
-def _of_some(region: Region, values: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
+def _of_some(
+    region: Callable[..., Any], values: Sequence[Any], places: Sequence[int]
+) -> Callable[..., Any]:
     """The region as a function of the arguments at those places."""
 
     def partial(*arrays: Any) -> list[Array]:
@@ -44,7 +48,8 @@ def _mark_jvp(values: Sequence[Any], tangents: Sequence[Any], *, region: Region)
     kept = [i for i, slope in enumerate(slopes) if not isinstance(slope, ad.Zero)]
     if not kept or not moving or not all(_is_unknown(tangents[i]) for i in moving):
         return results, slopes
-    function = _of_some(region, values[:count], moving)
+    whole = core.jaxpr_as_fun(recomputing.keeping_whole(region.jaxpr, moving))
+    function = _of_some(whole, values[:count], moving)
 
     def split(*arrays: Array) -> Any:
         every = function(*arrays)

@@ -8,8 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attending import arrays, assert_agree, check, compiled, with_gradients
-from helpers import assert_same_bits, configured, kernels_in, on_each_instruction_set
+from helpers import (
+    assert_same_bits,
+    compile_quickly,
+    configured,
+    kernels_in,
+    on_each_instruction_set,
+    run,
+)
 from jax import lax
+
+import jax_biasfc as bfc
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 
@@ -204,6 +213,33 @@ def test_a_mask_that_is_made_outside_a_loop(is_checkpointed):
     options = {"forward": 2, "backward": 1} if is_checkpointed else {}
     program = check(jax.grad(fun) if is_checkpointed else fun, Q, K, V, LENGTHS // 3, **options)
     assert f"{T},{T}]" not in program.as_text()
+
+
+def layers(w, x, bias, is_scanned):
+    mask = causal(bias)
+
+    def layer(x, w):
+        q, k, v = jnp.split((x @ w).reshape(1, S, 6, 64), 3, 2)
+        mixed = jax.nn.dot_product_attention(q, k, v, bias, mask[None, None])
+        return x + jnp.tanh(mixed.reshape(x.shape)), None
+
+    x = lax.scan(layer, x, w)[0] if is_scanned else layer(layer(x, w[0])[0], w[1])[0]
+    return jnp.square(x).mean()
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_differentiated_from_outside(is_scanned):
+    fun, (w, x, bias) = (
+        functools.partial(layers, is_scanned=is_scanned),
+        arrays((2, 128, 384), (S, 128), (S, S)),
+    )
+    for which, count in [(0, 2 - is_scanned), (2, 0)]:  # No kernel gives a bias's gradient.
+        fast = jax.jit(jax.value_and_grad(bfc.accelerate(fun), which))
+        program = compile_quickly(fast.lower(w / 11, x, bias))
+        assert kernels_in(program).count("attention_gradient") == count
+        assert bool(re.search(rf"2,(1,)?{S},(1,)?{S}\]", program.as_text())) == (count == 0)
+        expected = run(jax.value_and_grad(fun, which), w / 11, x, bias)
+        assert_agree(program(w / 11, x, bias), expected)
 
 
 def test_huge_scores():

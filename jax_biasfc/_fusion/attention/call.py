@@ -4,7 +4,7 @@ cpp/ffi/attention_arguments.h describes the program that tells them where everyt
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -38,6 +38,13 @@ class _Operand(NamedTuple):
 def _packed(digits: Sequence[Run]) -> Leaf:
     sizes = [digit.size for digit in digits]
     return Leaf(None, tuple((d, math.prod(sizes[i + 1 :])) for i, d in enumerate(digits)))
+
+
+def _inputs(operands: Iterable[_Operand]) -> list[Value]:
+    """The values that they are made of."""
+    leaves = [leaf for o in operands for leaf in expressions.read_leaves(o.computed or o.leaf)]
+    values = (v for leaf in leaves for v in (leaf.root, *(s.scalar for s in leaf.starts)))
+    return list(dict.fromkeys(filter(None, values)))
 
 
 def _bits(value: float) -> int:
@@ -94,17 +101,18 @@ class Call:
     def copies_keys(self) -> bool:
         return any(self._factors[name].computed for name in "kv")
 
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether the gradient that JAX derives will be recognised too."""
+        return [result.name for result in self._results] == ["out"]
+
+    @property
+    def side_inputs(self) -> list[Value]:
+        return _inputs(self._sides.values())
+
     def inputs(self, of_gradient: bool) -> list[Value]:
-        """The values that the kernel's operands are made of."""
         factors = [o for name, o in self._factors.items() if of_gradient or name != "d_out"]
-        operands = [*factors, *self._sides.values()]
-        leaves = [
-            leaf
-            for o in operands
-            for leaf in (expressions.read_leaves(o.computed) if o.computed else [o.leaf])
-        ]
-        values = (v for leaf in leaves for v in (leaf.root, *(s.scalar for s in leaf.starts)))
-        return list(dict.fromkeys(filter(None, values)))
+        return _inputs([*factors, *self._sides.values()])
 
     def _below_width(self, runs: Sequence[Run]) -> list[Run]:
         """A leaf has one digit for the width and what comes next, if those lie so in memory."""

@@ -186,6 +186,7 @@ class Reader:
         self.opened: dict[Node, Value] = {}  # each such product, and what would stand for it
         self._listed = set(graph.nodes)
         self._enclosing = Enclosing(graph, _is_looked_through)
+        self.visited: set[Value] = set()  # by `expression`
         self._left = 0
 
     def open(self, node: Node) -> Value | None:
@@ -224,6 +225,7 @@ class Reader:
 
         def visit(value: Value, placing: _Placing, depth: int) -> Expression | None:
             value = self.graph.current(self._enclosing.remade(value) or value)
+            self.visited.add(value)
             if value.constant is not None and value.aval.size == 1:
                 return Constant(
                     np.asarray(value.constant, value.aval.dtype).item(), value.aval.dtype

@@ -25,6 +25,11 @@ class Result(NamedTuple):
     factor: float = 1.0
     roundings: tuple[dtypes.DType, ...] = ()
 
+    @property
+    def node(self) -> Node:
+        assert self.value.maker is not None
+        return self.value.maker
+
 
 @dataclasses.dataclass
 class Attention:
