@@ -128,6 +128,14 @@ def avals_of(eqn: JaxprEqn) -> list[Any]:
     return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
 
 
+def result_avals(primitive: Any, avals: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """For an equation that is given in parts, as it is to a checkpoint's policy."""
+    if "call_jaxpr" in params:  # The custom rules have no abstract evaluation.
+        return [atom.aval for atom in opened(params["call_jaxpr"])[0].outvars]
+    results, _ = primitive.abstract_eval(*avals, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Array]:
     """Runs the equation on `operands`."""
     result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
@@ -79,7 +80,7 @@ def keeping_whole(jaxpr: Jaxpr, places: Collection[int]) -> ClosedJaxpr:
 
     def is_saved(primitive: Any, *avals: Any, **params: Any) -> bool:
         """A policy sees only types. To recompute another value of the same type does no harm."""
-        results, _ = primitive.abstract_eval(*avals, **params)
-        return not any((aval.shape, aval.dtype) in types for aval in jax.tree.leaves(results))
+        results = equations.result_avals(primitive, avals, params)
+        return not any(isinstance(a, ShapedArray) and (a.shape, a.dtype) in types for a in results)
 
     return _checkpointed(function, is_saved, is_outermost) if types else function
