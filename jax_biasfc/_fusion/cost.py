@@ -12,6 +12,7 @@ from jax_biasfc._base import dot_eqns, equations
 
 _LANES = 16  # A row of this many entries fills a vector.
 _SMALL = 1 << 12  # Even one at a time, so many entries take no longer than leaving a chain does.
+_INLINED = 1 << 12  # XLA compiles a product of so many multiplications into the code around it.
 _NARROW_ROWS = 1 << 11  # So many rows may leave most of each vector empty.
 
 CACHED_BYTES = 12 << 20  # More weights than this come from memory each time that they are read.
@@ -73,7 +74,7 @@ def of_product(sizes: Sizes) -> Times:
     theirs = groups * (depth + 8) * max(columns, 4) * (rows + 7) * 0.011
     if depth == 1:  # To XLA it is elementwise.
         return Times(xla=groups * rows * columns * 0.04, chain=ours)
-    is_inlined = rows * depth * columns <= 1 << 12
+    is_inlined = rows * depth * columns <= _INLINED
     return Times(xla=theirs * 3 if is_inlined else theirs + 600, chain=ours)
 
 
@@ -104,7 +105,7 @@ def is_packed_in_loops(weights: int) -> bool:
 
 def is_handed_off(product: JaxprEqn) -> bool:
     """Whether XLA counts a program with this product as too costly for the calling thread."""
-    return 2 * math.prod(Sizes.of(product)) >= 1000
+    return math.prod(Sizes.of(product)) > _INLINED
 
 
 def is_small(entries: int) -> bool:

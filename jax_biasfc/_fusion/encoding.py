@@ -1,7 +1,5 @@
-"""Lays out a chain's memory, writes its program as docs/architecture.md has it, and calls it."""
+"""Writes a chain's program as docs/architecture.md has it, and calls it."""
 
-import bisect
-import heapq
 from collections.abc import Callable, Sequence
 
 import jax
@@ -9,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jax_biasfc._base import dtypes
-from jax_biasfc._fusion import read_ahead, registers, roles, splitting
+from jax_biasfc._fusion import memory, read_ahead, registers, roles, splitting
 from jax_biasfc._fusion.estimates import Setting
 from jax_biasfc._fusion.graph import Value
 from jax_biasfc._fusion.schedule import (
@@ -24,27 +22,6 @@ from jax_biasfc._fusion.schedule import (
 )
 from jax_biasfc._fusion.strided import Storage, Strided
 from jax_biasfc._runtime.kernels import KERNELS, PREFIX
-
-_ALIGNMENT = 64
-
-
-def _arena(storages: Sequence[Storage]) -> tuple[dict[Storage, int], int]:
-    """Each one's offset in bytes, in the first gap that holds it, and the size of the whole."""
-    offsets, size = {}, 0
-    taken: list[tuple[int, int]] = []  # ranges of bytes, in order
-    expiring: list[tuple[int, tuple[int, int]]] = []
-    for storage in sorted(storages, key=lambda storage: storage.first_write):
-        while expiring and expiring[0][0] < storage.first_write:
-            taken.remove(heapq.heappop(expiring)[1])
-        length, start = -(-storage.size * storage.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT, 0
-        for begin, end in taken:
-            if begin - start >= length:
-                break
-            start = end
-        bisect.insort(taken, used := (start, start + length))
-        heapq.heappush(expiring, (max(storage.last_read, storage.last_write), used))
-        offsets[storage], size = start, max(size, start + length)
-    return offsets, size
 
 
 def _merged(
@@ -141,8 +118,8 @@ class _Writer:
         return True
 
     def split(self, steps: Sequence[Step], split: splitting.Split, own_buffer: int) -> str:
-        offsets, size = _arena(split.own)
-        own = {storage: (own_buffer, at) for storage, at in offsets.items()}
+        offsets, size = memory.lay_out(split.own)
+        own = {storage: (own_buffer, at) for storage, (_, at) in offsets.items()}
         inner = _Writer(self._places | own, split.axes)
         names = inner.steps(steps)
         self.words += [split.rows, split.most_shares, split.most_threads, size]
@@ -207,15 +184,17 @@ def call(
     temporary = [s for s in used if s.last_read >= 0 and s not in given and s not in results]
     splits = {} if setting.is_brief else splitting.splits(schedule.steps)
     own = {storage for split in splits.values() for storage in split.own}
-    offsets, size = _arena([storage for storage in temporary if storage not in own])
+    fresh = [storage for storage in results if storage not in given]
+    offsets, size = memory.lay_out([s for s in temporary if s not in own], fresh)
 
     places = {storage: (i, 0) for i, storage in enumerate(given)}
     aliases = {places[s][0]: i for i, s in enumerate(results) if s in given}
     places |= {storage: (i, 0) for i, storage in enumerate(results, len(given))}
-    places |= {storage: (len(given) + len(results), at) for storage, at in offsets.items()}
+    last = len(given) + len(results)
+    places |= {s: (places[host][0] if host else last, at) for s, (host, at) in offsets.items()}
     writer = _Writer(places)
     writer.words.append(setting.is_brief)
-    names = writer.steps(schedule.steps, setting.streams, splits, len(given) + len(results) + 1)
+    names = writer.steps(schedule.steps, setting.streams, splits, last + 1)
 
     shapes = {array.storage: _stored_shape(array) for array in wanted}
     shapes |= {storage: given[storage].aval.shape for storage in written}

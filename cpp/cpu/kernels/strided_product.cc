@@ -63,6 +63,31 @@ __attribute__((noinline)) void MultiplyTiles(Operands& given, int64_t first, int
   }
 }
 
+// A single row by a narrow strip has too few sums to hide their latency, unless each is four.
+template <int kTileWidth>
+__attribute__((noinline)) void MultiplyNarrowRow(const Operands& o) {
+  F32 runs[4][kTileWidth];
+  Clear(runs);
+  const auto add = [&](int run, int64_t k) BFC_INLINE_LAMBDA {
+    BFC_UNROLL for (int v = 0; v < kTileWidth; ++v) {
+      runs[run][v] = Madd(Load<float>(o.w[k] + v * kCount), Splat(o.x[k * o.x_step]), runs[run][v]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + 4 <= o.depth; k += 4) {
+    BFC_UNROLL for (int run = 0; run < 4; ++run) add(run, k + run);
+  }
+  for (; k < o.depth; ++k) add(0, k);
+  BFC_UNROLL for (int v = 0; v < kTileWidth; ++v) {
+    F32 sums = (runs[0][v] + runs[1][v]) + (runs[2][v] + runs[3][v]);
+    const auto finish = [&](auto lanes) BFC_INLINE_LAMBDA {
+      if (o.addend.data) sums += lanes.template Get<float>(o.addend.data + v * kCount);
+      lanes.Put(o.out.data + v * kCount, sums);
+    };
+    v + 1 < kTileWidth || o.last == kCount ? finish(Whole{}) : finish(Part{o.last});
+  }
+}
+
 void MultiplyStrip(Operands& o, int64_t rows, int64_t vectors) {
   if (vectors > kWidth) return MultiplyTiles<1, kLoneWidth>(o, 0, 1);
   WithConstant<kWidth>(vectors, [&](auto width) {
@@ -178,7 +203,11 @@ void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* 
             o.ahead.tiles = 0;
           }
         }
-        MultiplyStrip(o, block.rows, vectors);
+        if (p.rows == 1 && vectors <= 2) {
+          vectors == 1 ? MultiplyNarrowRow<1>(o) : MultiplyNarrowRow<2>(o);
+        } else {
+          MultiplyStrip(o, block.rows, vectors);
+        }
       }
     }
     if (++group[1] == p.groups[1]) group[1] = 0, ++group[0];
