@@ -63,7 +63,7 @@ def is_donated(value: Any) -> bool:
     """Whether a value of the program that is being lowered is an argument that was donated."""
     if not isinstance(value, ir.BlockArgument):
         return False
-    attributes = value.owner.owner.attributes
+    attributes: Any = value.owner.owner.attributes
     own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
     return any(name in own for name in ("tf.aliasing_output", "jax.buffer_donor"))
 

@@ -43,7 +43,7 @@ def _scan(node: Node, operands: list[Array], setting: Setting) -> list[Array]:
 
 def _while(node: Node, operands: list[Array], setting: Setting) -> list[Array]:
     assert node.loop is not None
-    carried, functions, counts, arrays = node.loop.carried, [], [], []
+    carried, functions, counts, arrays = node.loop.carried, list[Any](), [], []
     for body in node.bodies:
         read = body.users()
         fixed = [i for i, value in enumerate(body.inputs) if value in read and i not in carried]
@@ -51,7 +51,7 @@ def _while(node: Node, operands: list[Array], setting: Setting) -> list[Array]:
         functions.append(function)
         counts.append(len(fixed))
         arrays += [operands[i] for i in fixed]
-    loop = call_eqns.While(*functions, *counts)
+    loop = call_eqns.While._make([*functions, *counts])
     return call_eqns.rebind_while(node.eqn, loop, [*arrays, *(operands[i] for i in carried)])
 
 

@@ -108,8 +108,9 @@ def _pack(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) 
     count, width = panels.layout
     is_padded, entries = count * width > panels.columns, sizes[1] * count * width
     is_fast = _is_in_order(w, panels.axes) and _is_in_order(outside.of(w), ((), (), ()))
-    is_fast &= not is_padded and (count == 1 or entries <= _EVERY_CACHE)
     rows = sizes[0 if side else 2]
+    is_narrow_row = rows == 1 and width <= _PANEL // 2  # The kernel reads its ragged end in place.
+    is_fast &= is_narrow_row or (not is_padded and (count == 1 or entries <= _EVERY_CACHE))
     if is_fast or rows > _MANY_ROWS or panels.columns < 8 or not spare.take(4 * groups * entries):
         return False
     (packed,) = graph.call(panels.pack, [outside.of(w)], loop)
@@ -123,8 +124,8 @@ def _for_all_rounds(eqn: JaxprEqn, side: int, stack: Array, w: Array) -> Array:
     """The slices are the left factor, so that each round's result lies together."""
     dot, (*operands, result) = dot_eqns.dot(eqn), equations.avals_of(eqn)
     x = stack.reshape(len(stack), *operands[side].shape)
-    numbers = [([a + 1 for a in axes[side]], axes[1 - side]) for axes in (dot.summed, dot.batch)]
-    y = lax.dot_general(x, w, tuple(numbers), dot.precision, result.dtype)
+    summed, shared = (([a + 1 for a in axes[side]], axes[1 - side]) for axes in dot[:2])
+    y = lax.dot_general(x, w, (summed, shared), dot.precision, result.dtype)
     batch = len(dot.batch[0])
     end = x.ndim - len(dot.summed[0])  # of the axes that x gives it
     own, others = range(batch + 1, end), range(end, y.ndim)

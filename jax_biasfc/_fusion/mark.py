@@ -133,7 +133,7 @@ def _donors(values: Sequence[Any], given: Sequence[Any], made: Sequence[Any]) ->
 
     That is a guess if the function is only part of a program. A wrong one costs a copy.
     """
-    waiting = collections.defaultdict(collections.deque)
+    waiting = collections.defaultdict[Any, collections.deque[int]](collections.deque)
     for i, (value, aval) in enumerate(zip(values, given, strict=True)):
         if jax_compat.is_donated(value):
             waiting[aval.shape, aval.dtype].append(i)

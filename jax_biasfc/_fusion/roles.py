@@ -86,7 +86,7 @@ def role_of(eqn: JaxprEqn, kind: str | None) -> Role | None:
         return None
     if kind == "ffi_call":
         kernel = KERNELS.get(ffi.target_of(equations.custom_call(eqn).target))
-        has_work = avals[0].size and eqn.outvars[0].aval.size
+        has_work = avals[0].size and avals[len(eqn.invars)].size
         return Role.CALL if kernel and kernel.joins_chains and has_work else None
     if not all(aval.size for aval in avals):
         return None

@@ -15,7 +15,7 @@ from jax_biasfc._fusion.estimates import Setting
 from jax_biasfc._fusion.graph import Graph, Node, Value, views_to
 from jax_biasfc._fusion.products import Factor
 from jax_biasfc._fusion.roles import Role
-from jax_biasfc._fusion.schedule import Call, LoopStart, Schedule
+from jax_biasfc._fusion.schedule import Call, LoopStart, Product, Schedule
 from jax_biasfc._fusion.strided import Start, Strided
 from jax_biasfc._runtime import ffi
 
@@ -85,9 +85,9 @@ class _Builder:
             case Role.LOOP:
                 results = self._loop(node, setting.inside(node))
             case Role.DOT:
-                left, right = map(self.arrays.of, node.operands)
-                factors = Factor.both(left, right, dot_eqns.dot(node.eqn))
-                return self._contract(node, *factors, setting)
+                x, w = map(self.arrays.of, node.operands)
+                left, right = Factor.both(x, w, dot_eqns.dot(node.eqn))
+                return self._contract(node, left, right, setting)
             case Role.REDUCE:
                 return self._reduce(node, setting)
             case Role.JOIN:
@@ -169,7 +169,7 @@ class _Builder:
         """The last of the views that are its only use, and those views."""
         views = []
         while len(users := self._users[value]) == 1 and users[0] and users[0].role is Role.VIEW:
-            if arrays.unviewed(_fresh(users[0].results[0]), users[:1]) is None:
+            if arrays.unviewed(_fresh(users[0].results[0]), [users[0]]) is None:
                 break
             views.append(users[0])
             value = users[0].results[0]
@@ -190,7 +190,7 @@ class _Builder:
     def _place_product(self, value: Value, left: Factor, right: Factor) -> bool:
         """Tries to write it in the order that its readers want, with what they add to it."""
         last, views = self._views_after(value)
-        tries: list[tuple[Value, Strided, Strided | None]] = []
+        tries: list[tuple[Value, Strided, Strided]] = []
         if sum_with := self._sum_with(last):
             add, other = sum_with
             (total,), addend = add.results, self.arrays.of(other).broadcast(last.aval.shape)
@@ -201,11 +201,11 @@ class _Builder:
                 is_apart = all(f.array.storage is not addend.storage for f in (left, right))
                 tries += [(total, addend, addend)] * (is_free and is_apart)
             tries.append((total, _fresh(total), addend))
-        placed = []
+        placed: list[tuple[Product | None, Value, Strided]] = []
         for target, out, addend in tries:
-            behind = [array and arrays.unviewed(array, views) for array in (out, addend)]
-            if behind[0] and behind[1]:
-                placed.append((products.strided(left, right, *behind), target, out))
+            sums, terms = (arrays.unviewed(array, views) for array in (out, addend))
+            if sums and terms:
+                placed.append((products.strided(left, right, sums, terms), target, out))
         homes = [h for h in self._homes.get(value, ()) if self._is_vacant(h, self.arrays.now - 1)]
         outs = (
             *homes[:1],
@@ -214,7 +214,7 @@ class _Builder:
             products.turned(left, value),
         )
         placed += [(products.strided(left, right, out, None), value, out) for out in outs if out]
-        possible = [(made, *rest) for made, *rest in placed if made]
+        possible = [(made, target, out) for made, target, out in placed if made]
         if not possible:
             return False
         # The first will do whose vectors are as full as any other's.

@@ -69,8 +69,11 @@ __attribute__((noinline)) void MultiplyNarrowRow(const Operands& o) {
   F32 runs[4][kTileWidth];
   Clear(runs);
   const auto add = [&](int run, int64_t k) BFC_INLINE_LAMBDA {
+    const F32 x = Splat(o.x[k * o.x_step]);
     BFC_UNROLL for (int v = 0; v < kTileWidth; ++v) {
-      runs[run][v] = Madd(Load<float>(o.w[k] + v * kCount), Splat(o.x[k * o.x_step]), runs[run][v]);
+      const float* const w = o.w[k] + v * kCount;
+      const F32 weights = v + 1 < kTileWidth ? Load<float>(w) : Part{o.last}.Get<float>(w);
+      runs[run][v] = Madd(weights, x, runs[run][v]);
     }
   };
   int64_t k = 0;
@@ -175,7 +178,8 @@ void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* 
         const int64_t vectors = CeilDiv(count, kCount);
         o.last = count - (vectors - 1) * kCount;
         o.w = {At(p.w, group, k, column), p.w.row_stride};
-        if (!reads_in_place || o.last < kCount) {
+        const bool is_narrow_row = p.rows == 1 && vectors <= 2;
+        if (!reads_in_place || (o.last < kCount && !is_narrow_row)) {
           const Rows<float> strip = {scratch, vectors * kCount};
           Copy(o.w.data, p.w.row_stride, p.w.column_stride, o.depth, count, strip);
           o.w = {strip.data, strip.stride};
@@ -203,7 +207,7 @@ void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* 
             o.ahead.tiles = 0;
           }
         }
-        if (p.rows == 1 && vectors <= 2) {
+        if (is_narrow_row) {
           vectors == 1 ? MultiplyNarrowRow<1>(o) : MultiplyNarrowRow<2>(o);
         } else {
           MultiplyStrip(o, block.rows, vectors);

@@ -47,13 +47,13 @@ def _bytes(values: Sequence[Value]) -> int:
 
 
 def _hoist(graph: Graph, loop: Node, body: Graph) -> None:
-    outside, moved = Outside(graph, loop, body), {}
+    outside, moved = Outside(graph, loop, body), set[Node]()
     for node in body.nodes:
         if node.role is Role.VIEW or node.bodies or not all(map(outside.has, node.operands)):
             continue
         if node.is_product or cost.is_worth_storing(_bytes(node.results), _bytes(node.sources)):
             outside.move(node)
-            moved[node] = None
+            moved.add(node)
             body.is_improved |= node.role is Role.CALL
     staying = [node for node in body.nodes if node not in moved and node.role is not Role.VIEW]
     read = [*(v for node in staying for v in node.sources), *body.results]
