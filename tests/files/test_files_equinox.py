@@ -28,6 +28,7 @@ class Model(eqx.Module):
         return head(self.dropout(self.mlp(embed(token))))
 
 
+@pytest.mark.cpu
 def test_a_quantized_model_comes_back_ready_to_call(tmp_path):
     small = bfc.equinox.quantize(Model(0), bits=4, exclude=["mlp.layers.1"])
     bfc.save(tmp_path / "a", {"model": small, "step": 7})

@@ -39,6 +39,7 @@ class Model(nnx.Module):
         lambda model: bfc.nnx.quantize(model, bits=4),
     ],
 )
+@pytest.mark.cpu
 def test_a_model_comes_back_ready_to_call(tmp_path, convert):
     saved, like = convert(Model(3)), nnx.eval_shape(lambda: Model(0))
     bfc.save(tmp_path / "a", saved)

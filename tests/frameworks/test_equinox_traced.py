@@ -59,6 +59,7 @@ def small():
     return bfc.equinox.quantize(Model(), example=(TOKENS[0],), bits=4, exclude="adapter")
 
 
+@pytest.mark.cpu
 def test_every_product_is_packed_and_an_adapter_trains(small):
     leaves = jax.tree.leaves(small, is_leaf=is_packed)
     assert sum(map(is_packed, leaves)) == 4 and isinstance(small, Model)

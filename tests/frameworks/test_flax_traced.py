@@ -79,6 +79,7 @@ def small():
     return bfc.nnx.quantize(Model(), example=(TOKENS,), bits=4)
 
 
+@pytest.mark.cpu
 def test_every_product_is_packed_and_every_method_runs(small):
     plain = in_floats(small, Model())
     assert isinstance(small, Model) and small.part() is small.heads
@@ -191,6 +192,7 @@ class Decoder(nn.Module):
         return embed.attend(nn.Dense(32)(nn.gelu(nn.Dense(64)(x))))
 
 
+@pytest.mark.cpu
 def test_a_linen_model_in_two_lines():
     model = Decoder()
     shapes = jax.eval_shape(model.init, jax.random.key(0), TOKENS)

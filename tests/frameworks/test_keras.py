@@ -49,6 +49,7 @@ def kernels_of(model):
     return kernels_in(jax.jit(fun).lower(*args))
 
 
+@pytest.mark.cpu
 def test_fit_keeps_losses_masks_and_statistics():
     def trained(convert):
         # Narrow weights of this size reach the kernels.
@@ -67,6 +68,7 @@ def test_fit_keeps_losses_masks_and_statistics():
     np.testing.assert_allclose(fast.predict(TOKENS, verbose=0), plain(TOKENS), atol=5e-3)
 
 
+@pytest.mark.cpu
 def test_a_model_in_one_line(tmp_path):
     model, plain = language_model(), language_model()
     model.predict(TOKENS, verbose=0)
@@ -121,6 +123,7 @@ def test_the_state_tree_goes_out_and_comes_back():
         small.set_state_tree(model().get_state_tree())
 
 
+@pytest.mark.cpu
 def test_mixed_precision_and_exclude():
     model = bfc.keras.quantize(language_model("mixed_bfloat16"), TOKENS, exclude="head", bits=4)
     assert [v.name for v in model.get_layer("head").weights] == ["kernel", "bias"]
