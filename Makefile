@@ -1,21 +1,22 @@
 # Each target does its own set-up in .venv. It needs Python 3.11 or later and a C++17 compiler.
 
 PYTHON ?= python3
-VENV_PYTHON := .venv/bin/python
+VENV := $(or $(CI_VENV),.venv)
+VENV_PYTHON := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cpp -type f -not -path 'cpp/tests/*')
 
 .PHONY: demo test test-slow bench bench-programs any-model gpu-check clean
 
-demo: .venv/installed-demo
+demo: $(VENV)/installed-demo
 	$(VENV_PYTHON) examples/demo.py
 
-test: .venv/installed-test
+test: $(VENV)/installed-test
 	$(VENV_PYTHON) -m pytest -n auto $(ARGS)
 
-test-slow: .venv/installed-test
+test-slow: $(VENV)/installed-test
 	$(VENV_PYTHON) -m pytest -n auto -m slow $(ARGS)
 
-bench: .venv/installed-bench
+bench: $(VENV)/installed-bench
 	$(VENV_PYTHON) -m benchmarks ops --write
 
 # Times whole programs. Their libraries need an environment apart.
@@ -37,25 +38,25 @@ any-model: .venv-models/installed
 		--editable . -C build-dir=build/$(@D:.venv-%=%)
 	touch $@
 
-# Needs no network and no .venv: $(PYTHON) must have JAX for CUDA, nanobind and the test extra.
+# Needs no network and no .venv: $(PYTHON) must have JAX for CUDA, and nanobind.
 gpu-check:
 	PYTHON=$(PYTHON) .ci/gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-models .venv-programs build dist wheelhouse
 
-.venv/created:
-	$(PYTHON) -m venv .venv
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
 	$(VENV_PYTHON) -m pip install --quiet --upgrade pip
 	touch $@
 
 # An editable install with the extra `%`. The build folder stays, so a rebuild is incremental.
-.venv/installed-%: .venv/created $(BUILD_INPUTS)
-	@echo "Installing into .venv. The first build of the kernels takes a few minutes."
-	$(VENV_PYTHON) -m pip install --quiet --editable ".[$*]" -C build-dir=build/editable
+$(VENV)/installed-%: $(VENV)/created $(BUILD_INPUTS)
+	@echo "Installing into $(VENV). The first build of the kernels takes a few minutes."
+	$(VENV_PYTHON) -m pip install --quiet $(CI_PIP_FLAGS) --editable ".[$*]" -C build-dir=build/editable
 	touch $@
 
-# Linters and notebook runners, for the scripts in .ci/.
-.venv/tools: .venv/created pyproject.toml
+# Linters, notebook runners and build tools, for the scripts in .ci/.
+$(VENV)/tools: $(VENV)/created pyproject.toml
 	$(VENV_PYTHON) -m pip install --quiet --group tools
 	touch $@

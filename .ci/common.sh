@@ -15,7 +15,8 @@ unset PYTHONDONTWRITEBYTECODE
 
 # What outlives a clone, beside ccache's objects. It is safe to delete.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/jax_biasfc-ci
-mkdir -p "$cache"/{passed,xla}
+mkdir -p "$cache"/{passed,venvs,xla}
+export MYPY_CACHE_DIR=$cache/mypy
 # Most of the suite's time is XLA compiling the same programs as the last run did.
 export JAX_COMPILATION_CACHE_DIR=$cache/xla JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
 
@@ -43,10 +44,29 @@ find_python() {
   return 1
 }
 
-# Brings .venv up to date, on the oldest Python that we support, and puts it first on PATH.
+# Prints where an environment is kept from run to run. The folder is named for all that decides what
+# it holds. Usage: kept_venv NAME PYTHON [REQUIREMENT...]
+kept_venv() {
+  local key
+  key=$("$2" - "${@:3}" <<'END' | sha256sum | cut -c-12
+import sys, tomllib
+file = tomllib.load(open("pyproject.toml", "rb"))
+print(sys.executable, sys.version, sys.argv, file["build-system"], file["dependency-groups"])
+print(file["project"]["dependencies"], file["project"]["optional-dependencies"])
+END
+  )
+  echo "$cache/venvs/$1-$key"
+}
+
+# An isolated build installs jaxlib anew, and at a new path, where ccache cannot know its headers.
+export CI_PIP_FLAGS="--no-build-isolation --check-build-dependencies"
+
+# Brings the Makefile's environment up to date, on the oldest Python that we support, and puts it
+# first on PATH. It is .venv, unless .ci/run has named a kept one.
 use_venv() {
-  make --silent PYTHON="$(find_python 3.11)" .venv/installed-test .venv/tools
+  local venv=${CI_VENV:-.venv}
+  make --silent PYTHON="$(find_python 3.11)" "$venv/tools" "$venv/installed-test"
   # The test extra includes the demo's. `make demo` must not reinstall under the other jobs' feet.
-  touch .venv/installed-demo
-  PATH=$PWD/.venv/bin:$PATH
+  touch "$venv/installed-demo"
+  PATH=$(realpath "$venv")/bin:$PATH
 }
