@@ -36,6 +36,7 @@ int64_t RegisterWords(int64_t rows, int64_t columns) {
 }  // namespace
 
 void Run(const RowProgram& p, const Kernels& kernels, Pool& pool) {
+  if (p.length == 0) return;
   const int last = p.rank - 1;
   // In a loop, a small program takes less time than the divisions below.
   if (p.rank == 2 && RegisterWords(p.shape[0], p.shape[1]) <= kTileElements + kWidestVector) {

@@ -215,7 +215,7 @@ class Job {
   bool Finish(Range squares, Range columns, const float* sums) const {
     const int64_t height = p_.axes[2].outputs, width = p_.axes[3].outputs;
     const int64_t pitch = RoundUp(columns.count, kernels_.windows->lanes);
-    int64_t offsets[4];
+    int64_t offsets[4] = {};
     const Destination to = DestinationOf(p_, 0, columns.first, offsets);
     bool is_finite = true;
     ForSquares(squares, [&](int64_t row, int64_t image, int64_t top, int64_t left) {

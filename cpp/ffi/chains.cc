@@ -19,11 +19,13 @@ namespace {
 using xla::ffi::DataType;
 
 constexpr int64_t kMaxOwnBytes = 64 << 20;
+// Buffers do not bound the sizes of an array that repeats. Below this, none of them overflows.
+constexpr int64_t kMaxCount = int64_t{1} << 48;
 constexpr const char* kOutside = "a step of the chain reaches outside its buffer";
 
 // a + b * c, for numbers that are not negative.
 int64_t Advanced(int64_t a, int64_t b, int64_t c) {
-  int64_t product, sum;
+  int64_t product = 0, sum = 0;
   Require(b >= 0 && c >= 0 && !__builtin_mul_overflow(b, c, &product) &&
               !__builtin_add_overflow(a, product, &sum),
           kOutside);
@@ -297,7 +299,7 @@ class Reader {
     enum { kRows = 2, kDepth, kColumns };
     int64_t sizes[5], work = 1;
     for (int64_t& size : sizes) work = Advanced(0, work, size = Word(1, INT32_MAX));
-    Require(work < int64_t{1} << 48, "a strided product is too large");
+    Require(work < kMaxCount, "a strided product is too large");
     const int split = ReadSplitAxis(sizes, kDepth);
     StridedProduct p;
     p.x = ReadMatrices(sizes, split, kRows, kDepth, false);
@@ -320,6 +322,7 @@ class Reader {
     int64_t size = 1;
     for (int axis = 0; axis < p.rank; ++axis) size = Advanced(0, size, p.shape[axis]);
     Require(size > 0, "a row program must not be empty");
+    Require(size < kMaxCount, "a row program is too large");
     const int split = ReadSplitAxis(p.shape, p.rank);
 
     const int64_t accesses = Word(0, end_ - next_);
