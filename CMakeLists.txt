@@ -19,10 +19,6 @@ target_compile_options(bfc_common INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;$<$<BOOL:${JAX_BIASFC_WERROR}>:-Werror>>")
 
 add_subdirectory(cpp/cpu)
-if(JAX_BIASFC_TESTS)
-  add_subdirectory(cpp/tests)
-  add_subdirectory(cpp/cuda/tests EXCLUDE_FROM_ALL)
-endif()
 
 if(JAX_BIASFC_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
@@ -50,6 +46,11 @@ if(JAX_BIASFC_PYTHON)
   nanobind_add_module(_cpu ${module_options} cpp/cpu_module.cc)
   target_link_libraries(_cpu PRIVATE bfc_cpu bfc_ffi)
   install(TARGETS _cpu LIBRARY DESTINATION jax_biasfc)
+endif()
+
+if(JAX_BIASFC_TESTS)
+  add_subdirectory(cpp/tests)
+  add_subdirectory(cpp/cuda/tests EXCLUDE_FROM_ALL)
 endif()
 
 if(JAX_BIASFC_CUDA)

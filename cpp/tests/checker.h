@@ -48,6 +48,7 @@ void SweepCache(Checker&);
 void SweepConvolutions(Checker&);
 void SweepRows(Checker&);
 void SweepScaled(Checker&);
+void SweepStrided(Checker&);
 void SweepValues(Checker&);
 
 }  // namespace bfc::tests

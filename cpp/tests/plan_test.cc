@@ -11,6 +11,7 @@
 #include "cpu/threads.h"
 #include "tests/attention_plans.h"
 #include "tests/convolution_plans.h"
+#include "tests/plan_cached.h"
 
 namespace bfc::cpu {
 namespace {
@@ -113,6 +114,7 @@ int main() {
     failures += CheckConvolutionPlans(*target.kernels, kThreads);
   }
   failures += attention_plans::Check(kThreads);
+  failures += CheckCachedPlans(kThreads);
   std::printf(
       "%d plans, %d failed. %d had too few tasks for their threads. In the rest, the busiest "
       "thread "

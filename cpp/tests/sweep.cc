@@ -27,7 +27,7 @@ constexpr const char* kKinds[] = {"dense",
                                   "max-pool",
                                   "max-pool-gradient",
                                   "attention",
-                                  "attention-gradient"};
+                                  "attention-gradient", "strided"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -58,6 +58,18 @@ struct Describer {
     for (const auto& [inputs, outputs, taps, stride, dilation, input_dilation, padding] : p.axes) {
       text << " [" << inputs << " to " << outputs << " taps=" << taps << " stride=" << stride
            << " dilations=" << dilation << "," << input_dilation << " padding=" << padding << "]";
+    }
+  }
+  void operator()(const StridedProduct& p) const {
+    text << " groups=" << p.groups[0] << "x" << p.groups[1] << " rows=" << p.rows
+         << " depth=" << p.depth << " columns=" << p.columns << " addend="
+         << (p.addend.data == p.out.data ? "out"
+             : p.addend.data             ? "apart"
+                                         : "none")
+         << "; the strides of x, w, addend and out:";
+    for (const Matrices& m : {p.x, p.w, p.addend, p.out}) {
+      text << " [" << m.group_strides[0] << " " << m.group_strides[1] << " " << m.row_stride << " "
+           << m.column_stride << "]";
     }
   }
   void operator()(const RowUpdate& p) const {
@@ -204,7 +216,7 @@ bool Sweep(const std::vector<Backend>& backends, const Options& options) {
     std::printf("One case in %d, with --seed %u\n", options.one_in, options.seed);
   }
   for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise,
-                    SweepCache, SweepScaled, SweepRows, SweepConvolutions, SweepAttention}) {
+                    SweepCache, SweepScaled, SweepRows, SweepConvolutions, SweepAttention, SweepStrided}) {
     part(checker);
   }
   return checker.Report();

@@ -13,6 +13,7 @@
 #include "convolution.h"
 #include "problems.h"
 #include "row_program.h"
+#include "strided_product.h"
 
 namespace bfc::tests {
 
@@ -20,7 +21,7 @@ using Problem =
     std::variant<DenseProduct, Int8Product, ZeroPointProduct, QuantizedProduct, QuantizedProductV2,
                  Channelwise, ChannelSum, InterleavedProduct, ScaledProduct, RowUpdate, RowProgram,
                  Convolution, QuantizedConvolution, WeightGradient, MaxPool, MaxPoolGradient,
-                 Attention, AttentionGradient>;
+                 Attention, AttentionGradient, StridedProduct>;
 
 struct Backend {
   std::string name;
