@@ -72,7 +72,13 @@ def _wants_arrays(fun: Callable[..., Any], call: Any) -> bool:
 
 
 def _rewritten(
-    fun: Callable[..., Any], args: Any, kwargs: Any, tracer: Any = tracing.trace, *, as_arrays: bool
+    fun: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    tracer: Any = tracing.trace,
+    *,
+    as_arrays: bool,
+    fuse: bool,
 ) -> Any:
     """One call of `accelerate(fun)`, with nothing cached."""
     skeleton, arrays, objects = arguments.split((args, kwargs), as_arrays)
@@ -83,7 +89,9 @@ def _rewritten(
             if as_arrays or type(error) is NeedsValue or not _wants_arrays(fun, (args, kwargs)):
                 raise
             raise TypeError(f"accelerate: {NO_ARRAY} The function raised: {error}") from error
-        outputs = _evaluate(Walker(marks=not is_explaining.get()), trace, arrays)
+        outputs = _evaluate(
+            Walker(marks=fuse and not is_explaining.get(), fuse=fuse), trace, arrays
+        )
     elif any(map(sources.is_source, arrays)):
         floats = [a.dequantize(a.dtype) if sources.is_source(a) else a for a in arrays]
         outputs = tracing.call(fun, skeleton, floats)
@@ -203,7 +211,9 @@ class _Rejitted(Accelerated[_P, _Result]):
         self._jitted.clear_cache()  # type: ignore[attr-defined]
 
 
-def accelerate(fun: Callable[_P, _Result], *, as_arrays: bool = False) -> Accelerated[_P, _Result]:
+def accelerate(
+    fun: Callable[_P, _Result], *, as_arrays: bool = False, fuse: bool = True
+) -> Accelerated[_P, _Result]:
     """The same function, with its dense products sent through `fc` where that is faster.
 
     A product absorbs the widening, transposing and slicing of its weights, and a bias after it.
@@ -217,7 +227,11 @@ def accelerate(fun: Callable[_P, _Result], *, as_arrays: bool = False) -> Accele
 
     With `as_arrays`, `fun` sees each `QuantizedWeights` among its arguments as an array of its
     `shape` and `dtype`. Products and lookups read the packed form, and any other use a copy.
+
+    With `fuse=False` each product runs alone, as a call of `fc` would, and XLA does all other work,
+    convolutions and attention included.
     """
-    options = {"as_arrays": checks.flag("accelerate", "as_arrays", as_arrays)}
+    given = {"as_arrays": as_arrays, "fuse": fuse}
+    options = {name: checks.flag("accelerate", name, value) for name, value in given.items()}
     is_jitted = private_names.is_jitted(fun.__func__ if inspect.ismethod(fun) else fun)
     return (_Rejitted if is_jitted else Accelerated)(fun, options)

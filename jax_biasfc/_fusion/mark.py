@@ -69,10 +69,22 @@ def _holds_product(jaxpr: Jaxpr) -> bool:
     )
 
 
-def planned(jaxpr: Jaxpr, is_program: bool = True) -> Graph:
+def why_not(jaxpr: Jaxpr) -> str:
+    """Why the function gets no mark, for `explain`. Empty if it gets one."""
+    if not policy.may_chain():
+        return "only a program for one CPU device is fused"
+    if not _is_ordinary(jaxpr):
+        return "a function with effects, a mesh or symbolic shapes is not fused"
+    return "" if _holds_product(jaxpr) else "it has no product"
+
+
+def planned(
+    jaxpr: Jaxpr, is_program: bool = True, after_passes: Callable[[Graph], None] = lambda _: None
+) -> Graph:
     graph = Graph.of(jaxpr)
     graph.is_program = is_program
     passes.run(graph)
+    after_passes(graph)
     partition.run(graph)
     return graph
 
@@ -81,7 +93,7 @@ def run_marked(function: ClosedJaxpr) -> list[Array]:
     """Evaluates a function of no arguments, and marks its results if chains might pay."""
     results = core.jaxpr_as_fun(function)()
     jaxpr, consts = jax_compat.constants_first(function)
-    if not (policy.may_chain() and _is_ordinary(jaxpr) and _holds_product(jaxpr)):
+    if why_not(jaxpr):
         return results
     given = set(jaxpr.invars)
     is_made = [isinstance(atom, Var) and atom not in given for atom in jaxpr.outvars]

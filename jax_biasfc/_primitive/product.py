@@ -40,6 +40,7 @@ class Product(Op):
     """`activation(x . w[index] + b)`, where `index` and `b` are optional."""
 
     precision: Any = None
+    is_alone: bool = False  # No chain will take it, so the policy judges it as a call of `fc`.
 
     LINEAR_IN: ClassVar = {"x": ("w", "index"), "w": ("x",), "b": ()}
     # The operands that together are the weights, and those that are applied after the sum.
@@ -227,7 +228,7 @@ class Product(Op):
             columns=axes.count(plan.columns, sizes),
             indexed="index" in operands,
             weights=operands["w"].dtype.name,
-            is_rewritten=self.name == "accelerate",
+            is_rewritten=self.name == "accelerate" and not self.is_alone,
             in_bf16=self.dtype != dtypes.FLOAT64 and (is_narrow or self.rounds_to_bf16(operands)),
         )
 

@@ -91,6 +91,7 @@ class Contraction:
     # all of them, XLA makes one call of these, and fused weights cost one product again.
     shared: int = 0
     implementation: str | None = None  # of a product on floats
+    is_alone: bool = False  # as for `Product`
 
     def __str__(self) -> str:
         return f"{self.x},{self.w}->{self.result}"
@@ -196,6 +197,7 @@ class Contraction:
             inputs=tuple(inputs.items()),
             outputs=((self.dtype, letters.result),),
             implementation=self.implementation,
+            is_alone=self.is_alone,
             precision=self.precision,
             out_sharding=self.out_sharding,
         )

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jax_biasfc._base import call_eqns, dtypes, jax_compat
+from jax_biasfc._base import call_eqns, dtypes, equations, jax_compat
 from jax_biasfc._rewrite import products, sharded
 from jax_biasfc._rewrite.values import Value
 
@@ -29,6 +29,11 @@ class Inside(NamedTuple):
     # An operand as an array. For packed weights that is a copy, which is reported if `is_used`.
     array: Callable[..., Array]
     returned: dict[int, int]  # the results that are just lazy operands, and those operands
+
+
+def is_inlined(eqn: JaxprEqn) -> bool:
+    """Whether the walker runs its function's equations in its place."""
+    return equations.understood_kind(eqn) == "jit" and call_eqns.is_plain_jit(eqn)
 
 
 def _slots(arrays: Sequence[Any]) -> list[Any]:

@@ -20,6 +20,7 @@ class Site(NamedTuple):
     graph: Graph
     value: Callable[[Any], Value]  # of an operand from outside `eqns`, with its views
     array: Callable[[Any], Any]  # the same as an array. For packed weights, that is a copy.
+    fuse: bool  # whether a chain may take a product that the pattern leaves
 
 
 class Emitted(NamedTuple):

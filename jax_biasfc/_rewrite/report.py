@@ -1,6 +1,5 @@
 """What `explain` returns."""
 
-import collections
 import os
 import sysconfig
 import traceback
@@ -12,6 +11,9 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import equations
+from jax_biasfc._rewrite import printing
+
+CONVOLUTION = "convolution"  # its `spec`
 
 _OURS, _JAX = (os.path.dirname(p) + os.sep for p in (os.path.dirname(__file__), jax.__file__))
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -31,8 +33,11 @@ class Outcome(NamedTuple):
     nbytes: int = 0
     format: str = ""
     copied: bool = False
-    weights: str = ""  # their path among the arguments, if that is known
     multiplications: int = 0  # of one call; 0 if a size is symbolic
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.spec == CONVOLUTION
 
 
 class _Fields(NamedTuple):
@@ -45,7 +50,7 @@ class _Fields(NamedTuple):
 
 
 class Row(_Fields):
-    """One product of the traced function, or a copy of quantized weights for another use.
+    """One product or convolution of the program, or a copy of quantized weights for another use.
 
     It unpacks to six fields. The attributes below are no part of the tuple.
     """
@@ -55,12 +60,19 @@ class Row(_Fields):
     format: str = ""  # in which those are stored
     copied: bool = False  # whether they are copied before they are used
     repeats: int = 1  # how often the scans around it run it
+    kind: str = "product"  # or "convolution", "copy", or "attention" for each product of that
+    path: str = ""  # of the weights among the arguments, if they are one
+    multiplications: int = 0  # of one call; 0 if a size is symbolic
+    call: str = ""  # the fused call that holds it, such as "chain 2"
 
     @classmethod
-    def of(cls, outcome: Outcome, where: str, repeats: int) -> "Row":
+    def of(
+        cls, outcome: Outcome, where: str, repeats: int, path: str, kind: str, call: str
+    ) -> "Row":
         row = cls(where, outcome.x, outcome.w, outcome.absorbed, outcome.native, outcome.reason)
         row.spec, row.nbytes, row.format = outcome.spec, outcome.nbytes, outcome.format
-        row.copied, row.repeats = outcome.copied, repeats
+        row.copied, row.multiplications = outcome.copied, outcome.multiplications
+        row.repeats, row.path, row.kind, row.call = repeats, path * bool(row.nbytes), kind, call
         return row
 
 
@@ -83,22 +95,8 @@ def describe(aval: Any) -> str:
     return jax.core.ShapedArray(aval.shape, aval.dtype).str_short(short_dtypes=True)
 
 
-def _size(nbytes: int) -> str:
-    for unit, name in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
-        if nbytes >= unit:
-            return f"{nbytes / unit:.1f} {name}"
-    return f"{nbytes} B"
-
-
-def _cells(row: Row) -> tuple[str, ...]:
-    runs = ("native" if row.native else "XLA") + ", after a copy" * row.copied
-    stored = (_size(row.nbytes), row.format) if row.nbytes else ("-", "-")
-    absorbed = ", ".join(row.absorbed) or "-"
-    return row.where, row.x, row.w, row.spec or "-", *stored, absorbed, runs, row.reason
-
-
 class Explanation(tuple[Row, ...]):
-    """A `Row` for each product, in the order they run. It prints as a table."""
+    """A `Row` for each product, in the function's order. It prints as a table or a summary."""
 
     @property
     def share_in_place(self) -> float:
@@ -107,21 +105,18 @@ class Explanation(tuple[Row, ...]):
         fast = sum(row.nbytes * row.repeats for row in self if row.native and not row.copied)
         return fast / total if total else 0.0
 
+    @property
+    def share_of_work(self) -> float:
+        """The part of the multiplications that kernels do, from 0 to 1."""
+        total = sum(map(printing.work, self))
+        return sum(printing.work(row) for row in self if row.native) / total if total else 0.0
+
+    def table(self) -> str:
+        """Every row, however many there are."""
+        return printing.text(self, is_whole=True)
+
     def __repr__(self) -> str:
-        if not self:
-            return "No products."
-        table: list[tuple[str, ...]] = [
-            ("count", "where", "x", "w", "spec", "bytes", "format", "absorbs", "runs on", "why")
-        ]
-        counts = collections.Counter(map(_cells, self))
-        table += [(str(count), *cells) for cells, count in counts.items()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        products = [row for row in self if row.x != "-"]
-        fast = sum(row.native and not row.copied for row in products)
-        total = f"{fast} of {len(products)} products run natively."
-        if any(row.nbytes for row in self):
-            # Rounded down, so that 100% means all of them.
-            percent = int(self.share_in_place * 1000) / 10
-            total += f" Weight bytes that kernels read in place: {percent:g}%"
-        return "\n".join([*lines, total])
+        return printing.text(self, is_whole=False)
+
+    def _repr_html_(self) -> str:
+        return printing.notebook(self)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,16 +11,17 @@ from jax import Array
 from jax.extend import core, source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jax_biasfc._base import call_eqns, equations, jax_compat
+from jax_biasfc._base import equations, jax_compat
+from jax_biasfc._fusion import roles
 from jax_biasfc._fusion.graph import mark_p, marked
 from jax_biasfc._fusion.mark import run_marked
-from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.shortcut import shortcut_p
-from jax_biasfc._rewrite import control_flow, copies, graph, products, report, sources, values
+from jax_biasfc._rewrite import control_flow, copies, graph, sources, values
+from jax_biasfc._rewrite.control_flow import is_inlined
 from jax_biasfc._rewrite.graph import Graph
+from jax_biasfc._rewrite.notes import Notes
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
-from jax_biasfc._rewrite.patterns import PATTERNS, calls, dense
-from jax_biasfc._rewrite.report import Outcome
+from jax_biasfc._rewrite.patterns import PATTERNS
 from jax_biasfc._rewrite.values import Value
 
 # Equations that one pattern spans, with the patterns to offer them to, that one first.
@@ -48,23 +48,6 @@ def _offers(
     return [ending_in.get(eqn, ([eqn], ())) for eqn in eqns if eqn in free or eqn in ending_in]
 
 
-def _left_alone(eqn: JaxprEqn, reason: str) -> Outcome | None:
-    """What `explain` says of an equation that no pattern has taken, if it is a product."""
-    kind = jax_compat.kind(eqn)
-    if eqn.primitive is shortcut_p:
-        return eqn.params["routes"].outcome
-    if op := calls.product_of(eqn):
-        return calls.outcome_of(op, [atom.aval for atom in eqn.invars])
-    if kind == "dot_general":
-        return products.unseen("{},{}->{}".format(*dense.letters_of(eqn)), eqn, reason)
-    return products.unseen(kind, eqn, reason) if kind == "ragged_dot" else None
-
-
-def _path_of_weights(eqn: JaxprEqn, operands: Sequence[Value]) -> str:
-    """The first operand of a product is `x`."""
-    return values.path_of_largest(operands[1:], equations.avals_of(eqn)[1:])
-
-
 class _Frame:
     """The values of one function's variables."""
 
@@ -89,9 +72,10 @@ class _Frame:
 class Walker:
     """Runs under a trace. What it makes unused, such as a convert, is left for JAX to drop."""
 
-    rows: list[report.Row] | None = None  # `explain` passes a list to fill
+    notes: Notes | None = None  # `explain` passes one to fill
     marks: bool = False  # whether the results are marked, so that chains may compute them
-    # For `explain`: the path of each argument. Leaves of one `QuantizedWeights` should share one.
+    fuse: bool = True  # If not, each product is judged alone, and inner marks are dropped.
+    # For `explain`: the path of each argument. Leaves of one `QuantizedWeights` share one.
     paths: Sequence[str] = ()
     patterns: Sequence[Pattern[Any]] = PATTERNS
     _changes: int = 0
@@ -124,7 +108,7 @@ class Walker:
         self, rewritten: Callable[[], list[Any]], original: Callable[[], list[Any]], is_lazy: bool
     ) -> list[Any]:
         """Traces `rewritten` aside, so that its effects happen once and only if it is chosen."""
-        if is_lazy:
+        if is_lazy or self.notes:  # Only the rewritten equations have the tags of the notes.
             self._changes += 1
             return rewritten()
         before = self._changes
@@ -151,20 +135,25 @@ class Walker:
         self, frame: _Frame, eqns: Sequence[JaxprEqn], patterns: Sequence[Pattern[Any]]
     ) -> None:
         for matched, candidates in _offers(frame.graph, eqns, patterns):
-            first = matched[0]
-            names = source_info_util.current_name_stack() + first.source_info.name_stack
-            source = source_info_util.user_context(first.source_info.traceback, name_stack=names)
-            with source, first.ctx.manager:
-                if candidates:
-                    left = self._emit(frame, matched, candidates[0])
-                else:
-                    operands = [frame.read(atom) for atom in first.invars]
-                    results = self._evaluate(frame, first, operands)
-                    frame.write(zip(first.outvars, results, strict=True))
-            if candidates and left:
-                # An equation that a pattern has spoken for is offered to no other.
-                is_spoken_for = not frame.reported.isdisjoint(left)
-                self._walk(frame, left, () if is_spoken_for else candidates[1:])
+            with self.notes.tagging() if self.notes else contextlib.nullcontext():
+                self._offer(frame, matched, candidates)
+
+    def _offer(
+        self, frame: _Frame, matched: Sequence[JaxprEqn], candidates: Sequence[Pattern[Any]]
+    ) -> None:
+        first = matched[0]
+        names = source_info_util.current_name_stack() + first.source_info.name_stack
+        source = source_info_util.user_context(first.source_info.traceback, name_stack=names)
+        with source, first.ctx.manager:
+            if not candidates:
+                results = self._evaluate(frame, first, [frame.read(atom) for atom in first.invars])
+                frame.write(zip(first.outvars, results, strict=True))
+                return
+            left = self._emit(frame, matched, candidates[0])
+        if left:
+            # An equation that a pattern has spoken for is offered to no other.
+            is_spoken_for = not frame.reported.isdisjoint(left)
+            self._walk(frame, left, () if is_spoken_for else candidates[1:])
 
     def _emit(
         self, frame: _Frame, eqns: Sequence[JaxprEqn], pattern: Pattern[Any]
@@ -174,7 +163,7 @@ class Walker:
         def array(atom: Any) -> Array:
             return self._array(frame.read(atom), atom.aval, eqns[0])
 
-        emitted = pattern.apply(Site(eqns, frame.graph, frame.read, array))
+        emitted = pattern.apply(Site(eqns, frame.graph, frame.read, array, self.fuse))
         if isinstance(emitted, str):
             _log.debug("%s declines a %s: %s", pattern.name, eqns[0].primitive, emitted)
             frame.declined.setdefault(eqns[0], f"as {pattern.name}, {emitted}")
@@ -184,7 +173,8 @@ class Walker:
             declined = frame.declined.get(eqns[0], outcome.reason)
             if (outcome.copied or not outcome.native) and outcome.reason not in declined:
                 outcome = outcome._replace(reason=f"{outcome.reason}; {declined}")
-            self._note(outcome, eqns[0], emitted.weights.path if emitted.weights else "")
+            if self.notes:
+                self.notes.add(outcome, eqns[0], self._around, emitted.weights)
             frame.reported.update(eqns)
         self._changes += bool(emitted.results)
         frame.write(emitted.results.items())
@@ -199,20 +189,9 @@ class Walker:
             return value.array
         name = jax_compat.kind(user) if user else "a result"
         array, outcome = copies.read(value.best, aval, name if is_used else None)
-        self._note(outcome, user, value.path)
+        if self.notes:
+            self.notes.add(outcome, user, self._around, value)
         return array
-
-    def _note(self, outcome: Outcome | None, eqn: JaxprEqn | None, path: str = "") -> None:
-        if outcome is None or self.rows is None:
-            return
-        outcome = outcome._replace(weights=path)
-        # Our ops are jitted, so their own equations recall only their first caller.
-        is_ours = eqn and eqn.primitive is op_p and self._around and _is_inlined(self._around[0])
-        places = self._around if eqn is None or is_ours else (eqn, *self._around)
-        scopes = [jax_compat.kind(e) for e in reversed(self._around) if not _is_inlined(e)]
-        lengths = [jax_compat.scan(e).length for e in self._around if jax_compat.kind(e) == "scan"]
-        repeats = math.prod(length for length in lengths if isinstance(length, int))
-        self.rows.append(report.Row.of(outcome, report.locate(places, scopes), repeats))
 
     @contextlib.contextmanager
     def _inside(self, eqn: JaxprEqn) -> Iterator[None]:
@@ -223,6 +202,7 @@ class Walker:
     def _evaluate(self, frame: _Frame, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         """Runs an equation that no pattern has replaced."""
         if eqn.primitive is mark_p:  # That of a function inside, which this walk may change.
+            self._changes += not self.fuse
             return marked(eqn, operands)
         kind, is_lazy = jax_compat.kind(eqn), any(value.is_lazy for value in operands)
         if is_lazy and (followed := values.follow_lazily(eqn, operands)):
@@ -231,23 +211,25 @@ class Walker:
             plain = jax.make_jaxpr(eqn.params["routes"].route(is_fast=False))
             return self._run(plain(*(atom.aval for atom in eqn.invars)), operands)
         is_entered = kind in control_flow.RULES and equations.is_understood(eqn)
-        if is_entered and (is_lazy or _is_worth_entering(eqn, operands)):
+        if is_entered and (is_lazy or _is_worth_entering(eqn, operands) or self._must_see(eqn)):
             return self._enter(eqn, operands)
 
-        if self.rows is not None:
+        if self.notes:
             if eqn not in frame.reported:
-                unknown = " and ".join(equations.unknown_parameters(eqn))
-                reason = frame.declined.get(eqn, f"no kernel knows its {unknown}")
-                self._note(_left_alone(eqn, reason), eqn, _path_of_weights(eqn, operands))
-            with self._inside(eqn):
-                for inner in equations.equations_inside(eqn):
-                    self._note(_left_alone(inner, f"it is inside {kind}"), inner)
+                self.notes.add_untaken(eqn, operands, self._around, frame.declined.get(eqn, ""))
+            self.notes.add_inside(eqn, self._around)
         pairs = zip(operands, eqn.invars, strict=True)
         arrays = [self._array(value, atom.aval, eqn) for value, atom in pairs]
         return values.follow(eqn, operands, equations.bind(eqn, arrays))
 
+    def _must_see(self, eqn: JaxprEqn) -> bool:
+        """Whether it holds a convolution to report or a mark to drop, though no pattern cares."""
+        kinds = [*roles.PRODUCTS] * bool(self.notes) + [mark_p.name] * (not self.fuse)
+        inside = equations.equations_inside(eqn)
+        return bool(kinds) and any(jax_compat.kind(inner) in kinds for inner in inside)
+
     def _enter(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-        if _is_inlined(eqn):
+        if is_inlined(eqn):
             with self._inside(eqn):
                 return self._run(jax_compat.functions(eqn)[0], operands)
         for value in operands:
@@ -273,10 +255,6 @@ class Walker:
         return [operands[returned[i]] if i in returned else Value(y) for i, y in enumerate(results)]
 
 
-def _is_inlined(eqn: JaxprEqn) -> bool:
-    return equations.understood_kind(eqn) == "jit" and call_eqns.is_plain_jit(eqn)
-
-
 def _is_weights(value: Value) -> bool:
     return value.origin is not None and len(getattr(value.array, "shape", ())) > 1
 
@@ -284,14 +262,10 @@ def _is_weights(value: Value) -> bool:
 def _is_worth_entering(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
     """Whether a pattern may match inside it, or a view may come out of it."""
     inside = [jax_compat.kind(inner) for inner in equations.equations_inside(eqn)]
-    if _is_inlined(eqn) and inside and inside[-1] in values.FOLLOWED:
+    if is_inlined(eqn) and inside and inside[-1] in values.FOLLOWED:
         return True
     # It may pick or scale weights, as `jnp.take` does, and then their history lies inside it.
-    if (
-        _is_inlined(eqn)
-        and inside[-1:] in (["gather"], ["mul"])
-        and any(map(_is_weights, operands))
-    ):
+    if is_inlined(eqn) and inside[-1:] in (["gather"], ["mul"]) and any(map(_is_weights, operands)):
         return True
     kinds = set(inside)
     return shortcut_p.name in kinds or any(

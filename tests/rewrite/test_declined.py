@@ -8,7 +8,6 @@ from jax import lax
 from rewriting import assert_same, normal
 
 import jax_biasfc as bfc
-from jax_biasfc._rewrite.walker import Walker
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
@@ -69,7 +68,7 @@ def test_a_collective_between_products(is_mapped):
     assert_same(fun, normal(2, 3, 128), normal(128, 128, dtype=BF16), under=mapped)
 
 
-def test_outcomes_name_their_weights_and_count_multiplications(monkeypatch):
+def test_rows_name_their_weights_and_count_multiplications():
     def fun(x, stack, experts, codes, scale):
         x = lax.scan(lambda h, w: (h @ w.astype(F32).T, None), x, stack)[0]
         picked = jnp.einsum("td,tdf->tf", x, experts[ROWS % 3])
@@ -77,11 +76,6 @@ def test_outcomes_name_their_weights_and_count_multiplications(monkeypatch):
 
     x, codes, scale = coded()
     args = x, normal(2, 128, 128, dtype=BF16), normal(3, 128, 256, dtype=BF16), codes, scale
-    seen = []
-    monkeypatch.setattr(
-        "jax_biasfc._rewrite.report.Row.of", lambda outcome, *_: seen.append(outcome)
-    )
-    walker = Walker([], paths=["x", "stack", "experts", "codes", "scale"])
-    jax.eval_shape(lambda *args: walker(jax.make_jaxpr(fun)(*args), args), *args)
-    assert [outcome.weights for outcome in seen] == ["stack", "experts", "codes", "stack", ""]
-    assert [outcome.multiplications // x.size for outcome in seen] == [128, 256, 128, 128, 2]
+    rows = bfc.explain(fun, *args)
+    assert [row.path for row in rows] == ["stack", "experts", "codes", "stack", ""]
+    assert [row.multiplications // x.size for row in rows] == [128, 256, 128, 128, 2]

@@ -11,15 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import dtypes, equations, window_eqns
 from jax_biasfc._base.window_eqns import Convolution
 from jax_biasfc._primitive import packed_convolution
+from jax_biasfc._primitive.shortcut import shortcut_p
 from jax_biasfc._rewrite import packed, products, report
 from jax_biasfc._rewrite.contraction import known
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.report import Outcome
-from jax_biasfc._rewrite.values import Value, is_static
+from jax_biasfc._rewrite.values import MOVING, Producer, Value, is_static
 from jax_biasfc._rewrite.views import MemoryAxis, View
 
 # Calibration sees so many of one call's windows. Neighbours are alike, so more would add little.
@@ -103,6 +105,45 @@ def _packed(conv: Convolution, x: Array, view: View, dtype: dtypes.DType) -> Arr
     return conv(x.astype(wide), w.astype(wide), wide).astype(dtype)
 
 
+def _outcome(eqn: JaxprEqn, reason: str) -> Outcome:
+    """Whether a kernel runs it is for the fusion to say."""
+    conv, (x, w, out) = window_eqns.convolution(eqn), equations.avals_of(eqn)
+    depth = math.prod(w.shape[axis] for axis in conv.w_axes[:-1])
+    outcome = Outcome(report.CONVOLUTION, report.describe(x), report.describe(w), False, reason)
+    # The gaps of a dilated input are zeros, which no kernel multiplies.
+    spread = math.prod(window.input_dilation for window in conv.windows)
+    return outcome._replace(multiplications=known(out.size * depth) // spread)
+
+
+def _of_packed(eqn: JaxprEqn, bits: int, nbytes: int, format: str) -> Outcome:
+    w = f"quantized{bits}[{','.join(map(str, eqn.invars[1].aval.shape))}]"
+    outcome = _outcome(eqn, "its weights are unpacked for XLA")
+    return outcome._replace(w=w, copied=True, nbytes=nbytes, format=format)
+
+
+def unpacking(w: Value) -> Producer | None:
+    """What unpacked these weights, if an accelerated function inside has been here first."""
+    while w.producer and w.kind in MOVING:
+        w = w.producer.operands[0]
+    if w.producer is None or w.producer.eqn.primitive is not shortcut_p:
+        return None
+    fun = w.producer.eqn.params["routes"].fun
+    return w.producer if isinstance(fun, packed_convolution.Unpacked) else None
+
+
+def left_alone(eqn: JaxprEqn, w: Value | None, reason: str) -> Outcome:
+    """What `explain` says of one that this pattern has not taken. `w` may be out of sight."""
+    if w and (source := unpacking(w)):
+        form = source.eqn.params["routes"].fun.layout.format
+        leaves = equations.avals_of(source.eqn)[:-1]
+        return _of_packed(eqn, form.bits, sum(a.size * a.dtype.itemsize for a in leaves), str(form))
+    outcome, aval = _outcome(eqn, reason), equations.avals_of(eqn)[1]
+    if not (is_static(aval) and aval.size) or (w and (w.is_lazy or not w.origin)):
+        return outcome
+    stored = {"nbytes": aval.size * aval.dtype.itemsize, "format": aval.dtype.name}
+    return outcome._replace(**(products.stored_as(w.best) if w else stored))
+
+
 def _emit(site: Site, found: _Match) -> Emitted | str:
     (eqn,), (conv, w) = site.eqns, found
     x, view, out = jnp.asarray(site.array(eqn.invars[0])), w.best, equations.avals_of(eqn)[-1]
@@ -110,16 +151,7 @@ def _emit(site: Site, found: _Match) -> Emitted | str:
         return Emitted({eqn.outvars[0]: Value(_watched(conv, x, view, out))})
     if (y := _packed(conv, x, view, out.dtype)) is None:
         return "it takes a part of a matrix"
-    outcome = Outcome(
-        "convolution",
-        report.describe(x),
-        f"quantized{view.source.data.bits}[{','.join(map(str, view.shape))}]",
-        native=False,
-        reason="its weights are unpacked for XLA",
-        copied=True,
-        multiplications=known(out.size * (view.size // view.shape[conv.w_axes[-1]])),
-        **products.stored_as(view),
-    )
+    outcome = _of_packed(eqn, view.source.data.bits, **products.stored_as(view))
     return Emitted({eqn.outvars[0]: Value(y)}, outcome, w)
 
 

@@ -138,6 +138,7 @@ def _sides(site: Site, is_swapped: bool = False) -> Sides:
         result=result,
         dtype=avals_of(eqn)[-1].dtype,
         precision=dot_eqns.dot(eqn).precision,
+        is_alone=not site.fuse,
     )
     return Sides(product, atoms[x], atoms[1 - x], site.value(atoms[1 - x]))
 
