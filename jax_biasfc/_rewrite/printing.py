@@ -90,6 +90,8 @@ def _totals(rows: "Explanation") -> list[str]:
     totals = [f"{fast} of {len(products)} products run natively."]
     if any(row.nbytes for row in rows):
         totals.append(f"Weight bytes that kernels read in place: {_percent(rows.share_in_place)}.")
+    if copying := sum(row.native and row.copied for row in products):
+        totals.append(f"Kernels run {copying} more after a copy.")
     if any(map(work, rows)):
         totals.append(f"Multiplications that kernels do: {_percent(rows.share_of_work)}.")
     return totals

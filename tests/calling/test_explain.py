@@ -96,8 +96,8 @@ def test_it_agrees_with_the_compiled_program(name, fuse):
     assert products_among(alone) == sum(row.native and "chain" not in row.call for row in rows)
     chains = collections.Counter(row.call for row in rows if "chain" in row.call)
     compiled = [products_among(re.findall(r"\w+", steps)) for steps in chains_in(program)]
-    # The gradient of a bias is a sum, which a chain may run as a product with ones.
-    sums = len(args[0]["layers"]) if fun is training_step else 0
+    # A chain may run a mean, or the gradient of a bias, as a product with ones.
+    sums = {training_step: 2, cnn: 1}.get(fun, 0)
     for ours, theirs in zip(sorted(chains.values()), sorted(compiled), strict=True):
         assert ours <= theirs <= ours + sums
     assert bool(chains) <= fuse

@@ -167,7 +167,7 @@ UNTOUCHED = {
 @pytest.mark.parametrize("reason", UNTOUCHED)
 def test_what_no_kernel_may_compute_is_left(reason):
     fun, (x, w, _) = UNTOUCHED[reason], operands()
-    rows = bfc.explain(fun, x, w)
+    rows = bfc.explain(bfc.accelerate(fun, fuse=False), x, w)
     assert rows and all(not row.native and reason in row.reason for row in rows)
     assert not kernels_in(jax.jit(bfc.accelerate(fun)).lower(x, w))
 
@@ -177,8 +177,9 @@ def test_a_function_with_no_product_for_a_kernel_is_unchanged():
         return lax.scan(lambda c, v: (c, v @ w.astype(F32) + b), 0, jnp.stack([x, x]))[1]
 
     tiny = normal(3, 4), normal(4, 2, dtype=BF16), normal(2)
-    assert [bfc.explain(model, *args)[0].native for args in (tiny, operands())] == [False, True]
-    ours, plain = (jax.make_jaxpr(f)(*tiny) for f in (bfc.accelerate(model), model))
+    alone = bfc.accelerate(model, fuse=False)
+    assert [bfc.explain(alone, *args)[0].native for args in (tiny, operands())] == [False, True]
+    ours, plain = (jax.make_jaxpr(f)(*tiny) for f in (alone, model))
     assert str(ours.eqns[-1].params["jaxpr"] if len(ours.eqns) == 1 else ours) == str(plain)
 
 
@@ -202,7 +203,7 @@ def test_explain_prints_a_table():
     assert " ".join(dense.split()).startswith(expected)
     assert f".py:{line + 2}" in quantized and "quantized4[8,12]" in quantized
     assert "native, after a copy" in quantized  # It makes its weights anew at each call.
-    assert " ".join(empty.split()).endswith("XLA it is empty")
+    assert " ".join(empty.split()).endswith("XLA w it is empty")
     assert total.startswith("2 of 4 products run natively. Weight bytes that kernels read in")
     assert str(bfc.explain(jnp.sin, 1.0)) == "No products."
 

@@ -177,8 +177,10 @@ def test_explain_does_not_count_weights_that_are_copied_first():
 
     rows = bfc.explain(model, *shapes(w=(4, 256, 256), x=(2, 256)).values())
     assert [(row.native, row.copied) for row in rows] == [(True, True), (True, False), (True, True)]
-    assert str(rows).endswith(
-        "1 of 3 products run natively. Weight bytes that kernels read in place: 25%"
+    assert (
+        str(rows)
+        .splitlines()[-1]
+        .startswith("1 of 3 products run natively. Weight bytes that kernels read in place: 25%")
     )
 
 
