@@ -129,7 +129,10 @@ def _as_run(note: _Note, runs: Sequence[fusion.Run]) -> tuple[Outcome, int]:
         is_copied = not first.reads_argument
     else:
         is_copied = outcome.copied or (note.is_computed and not outcome.native)
-    reason = first.reason or (outcome.reason if outcome.native else _IN_CHAIN)
+    reason = first.reason or outcome.reason
+    if not (first.reason or outcome.native or outcome.copied):
+        # The policy's reason no longer holds, but that of a pattern which declined still does.
+        reason = "; ".join([_IN_CHAIN, *outcome.reason.split("; ")[1:]])
     copied = is_copied and bool(outcome.nbytes)
     return outcome._replace(native=True, reason=reason, copied=copied), repeats
 

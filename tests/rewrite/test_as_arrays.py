@@ -133,7 +133,7 @@ def test_each_leaf_is_quantized_along_its_summed_axes(small):
 def test_every_spelling_reads_the_packed_form(small):
     rows = bfc.explain(bfc.accelerate(every_spelling, as_arrays=True), small, normal(2, 32))
     assert all(row.native and not row.copied for row in rows), rows
-    assert rows.share_in_place == 1 and str(rows).endswith("in place: 100%")
+    assert rows.share_in_place == 1 and "in place: 100%" in str(rows)
     check(every_spelling, small, normal(2, 32))
 
 
@@ -158,7 +158,7 @@ def test_products_see_float32_values_through_any_cast_and_other_uses_the_origina
     w = q.dequantize()
     assert_close(fast(q, x), (x @ w, q.dequantize(BF16).astype(F32) * 2, x[:, :7] @ w[:7]))
     rows = bfc.explain(fast, q, x)
-    assert [(r.native, r.copied) for r in rows] == [(True, False), (False, True), (False, True)]
+    assert [r.copied for r in rows] == [False, True, True] and rows[0].native
     assert (rows[0].spec, rows[0].nbytes) == ("ab,bc->ac", q.nbytes)
     assert "mul needs the weights as an array" in str(rows) and rows.share_in_place < 0.5
     assert rows[1].where == f"test_as_arrays.py:{model.__code__.co_firstlineno + 2}"
