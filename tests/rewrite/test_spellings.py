@@ -310,7 +310,7 @@ def test_codes_that_only_look_alike():
         )
 
     rows = bfc.explain(fun, coded_weights(), normal(2, 128))
-    assert ["scale" in row.absorbed for row in rows] == [False, False, False, True]
+    assert ["scale" in row.absorbed and not row.copied for row in rows] == [False] * 3 + [True]
     check(fun, coded_weights(), normal(2, 128), kernels=["scaled", "dense"])
 
 
