@@ -311,7 +311,7 @@ def test_codes_that_only_look_alike():
 
     rows = bfc.explain(fun, coded_weights(), normal(2, 128))
     assert ["scale" in row.absorbed and not row.copied for row in rows] == [False] * 3 + [True]
-    check(fun, coded_weights(), normal(2, 128), kernels=["scaled", "dense"])
+    check(fun, coded_weights(), normal(2, 128), kernels=["scaled"])
 
 
 def test_integer_products_are_exact():

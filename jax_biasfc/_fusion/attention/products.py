@@ -36,6 +36,7 @@ class Attention:
     softmax: Softmax
     results: list[Result] = dataclasses.field(default_factory=list)
     nodes: list[Node] = dataclasses.field(default_factory=list)  # the products that it stands for
+    backward: list[Node] = dataclasses.field(default_factory=list)  # and that its gradient does
     v: tuple[Leaf, int] | None = None  # and its width
     d_out: tuple[Leaf, int] | None = None
     summed: Axis | None = None  # the digits that the gradients of k and v are summed over
@@ -179,7 +180,7 @@ def _of_gradient(
     if factor is None or factors is None or not {(EXP, 1), (product, 1)} <= mean.term:
         raise DeclinedError(_UNKNOWN)
     softmax.check_product(node := softmax.maker_of(product.leaf))
-    attention.nodes.append(node)
+    attention.backward.append(node)
     d_out, v, width = factors
     attention.agree("d_out", (d_out, width))
     attention.agree("v", (v, width))
@@ -220,7 +221,7 @@ def _add_product(attention: Attention, reader: Reader, region: _Region, node: No
     place = (*batch, *((*wide, *free) if side else (*free, *wide)))
     result = Result(name, node.results[0], place, factor, (node.results[0].aval.dtype,))
     attention.results.append(_last_view(reader, result, found.size))
-    attention.nodes.append(node)
+    (attention.backward if name.startswith("d_") else attention.nodes).append(node)
 
 
 def _add_reduction(attention: Attention, reader: Reader, region: _Region, node: Node) -> None:

@@ -19,4 +19,5 @@ def run(graph: Graph) -> None:
         if forward := [r.value for r in attention.results if r.name not in GRADIENTS]:
             graph.replace(forward, call.forward_results, stored, reason=REASON)
         if backward := [r.value for r in attention.results if r.name in GRADIENTS]:
-            graph.replace(backward, call.gradients, [*stored, *call.inputs(True)], reason=REASON)
+            operands, covered = [*stored, *call.inputs(True)], attention.backward
+            graph.replace(backward, call.gradients, operands, reason=REASON, covering=covered)
