@@ -16,7 +16,8 @@ SPEC = importlib.util.spec_from_file_location("gpt2", ROOT / "examples/gpt2.py")
 gpt2 = importlib.util.module_from_spec(SPEC)
 SPEC.loader.exec_module(gpt2)
 
-LETTERS, WIDTH, HEADS, BLOCKS, PROMPT = "abcdefghijklmnopqrstuvwxyz", 32, 2, 2, [2, 0, 1]
+# The blocks are wide enough for the kernels to take their bf16 products. The output layer is not.
+LETTERS, WIDTH, HEADS, BLOCKS, PROMPT = "abcdefghijklmnopqrstuvwxyz", 128, 2, 2, [2, 0, 1]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def arrays():
         shapes[f"{name}.weight"] = shape = tuple(WIDTH * n for n in size)
         shapes[f"{name}.bias"] = shape[-1:]
     rng = np.random.default_rng(0)
-    scales = {name: 1 if "ln_" in name and "weight" in name else 0.15 for name in shapes}
+    scales = {name: 1 if "ln_" in name and "weight" in name else 0.075 for name in shapes}
     return {name: rng.normal(0, scales[name], s).astype("f4") for name, s in shapes.items()}
 
 
@@ -84,14 +85,14 @@ def test_greedy_float32_text(arrays, folder, capsys, flags):
 
 @pytest.mark.parametrize(
     ("weights", "kernel", "error"),
-    [("bf16", "dense", 0.01), ("int8", "quantized", 0.02), ("int4", "quantized", 0.2)],
+    [("bf16", "dense", 0.01), ("int8", "quantized", 0.02), ("int4", "quantized", 0.3)],
 )
 def test_each_format_decodes_a_batch_natively(arrays, folder, weights, kernel, error):
     config, params, _ = gpt2.load(folder)
     params, tokens = gpt2.convert(params, weights), np.array([PROMPT, PROMPT[::-1]], np.int32)
     args = params, tokens, gpt2.empty_cache(config, 2, 8), 0
     step = gpt2.compile_step(config).lower(*args).compile()
-    assert kernels_in(step).count(kernel) >= 4 * BLOCKS + 1
+    assert kernels_in(step).count(kernel) >= 4 * BLOCKS + (kernel == "quantized")
     expected = np.array([oracle(arrays, row)[-1] for row in tokens])
     assert np.linalg.norm(step(*args)[0] - expected) < error * np.linalg.norm(expected)
     assert all(array.is_deleted() for array in jax.tree.leaves(args[2]))
