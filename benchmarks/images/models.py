@@ -34,7 +34,10 @@ def _published(name: str, architecture: str) -> tuple[Any, Any, Any]:
     # The conversion reads only the names and shapes of the parameters that it replaces.
     shapes = type("Shapes", (), {"params": model.params_shape_tree})
     shapes.base_model_prefix = model.base_model_prefix
-    return model, convert_pytorch_state_dict_to_flax(peer.state_dict(), shapes), peer
+    weights = peer.state_dict()
+    if getattr(peer.config, "layer_type", None) == "basic":  # Flax's port names these otherwise.
+        weights = {key.replace(".layer.", ".layer.layer_"): w for key, w in weights.items()}
+    return model, convert_pytorch_state_dict_to_flax(weights, shapes), peer
 
 
 def classifier(name: str, architecture: str) -> Model:
@@ -95,6 +98,8 @@ def _keras(name: str, options: dict[str, Any], peer: Any, factor: float = 1) -> 
         own = [layer for layer in _layers(model) if isinstance(layer, own_kind)]
         others = [module for module in peer.modules() if isinstance(module, kind)]
         for layer, other in zip(own, others, strict=True):
+            # The port's own initializers would let the activations vanish.
+            other.reset_parameters()
             if other.weight.ndim > 1:
                 nn.init.kaiming_normal_(other.weight, nonlinearity="linear")
             other.eps = getattr(layer, "epsilon", None)
