@@ -33,7 +33,8 @@ int64_t StripSteps(const WindowKernels& kernels) {
 }
 
 int ThreadsOf(const Windows& p, int available) {
-  const double inputs = 1.0 * Volume(Each(p, &WindowAxis::inputs)) * p.groups * p.channels;
+  const double inputs =
+      1.0 * StagedPixels(p, Each(p, &WindowAxis::outputs)) * p.groups * p.channels;
   const double outputs = 1.0 * Pixels(p) * p.groups * p.columns;
   return ThreadsFor(available, sizeof(float) * (inputs + outputs), outputs * Taps(p) * p.channels);
 }

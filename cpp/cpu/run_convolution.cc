@@ -18,6 +18,8 @@ namespace {
 // The sums of the strips that a thread takes together. They stay in L2, beside the inputs.
 constexpr int64_t kMaxSumsBytes = 256 << 10;
 constexpr int64_t kMaxRoundedBytes = 2 << 20;
+// With a smaller share of the outputs in the interior, the borders' own passes cost too much.
+constexpr double kLeastInterior = 0.8;
 
 // A convolution with no input dilation, whose outputs lie `out_strides` apart.
 class Job {
@@ -119,10 +121,14 @@ PerAxis OutStrides(const Windows& p) {
   return DenseStrides(Each(p, &WindowAxis::outputs), p.groups * p.columns);
 }
 
+void MoveOutput(Convolution& p, int64_t floats) {
+  p.out += floats;
+  if (p.epilogue.residual) p.epilogue.residual += floats;
+}
+
 // Without weights, it takes the largest value of each window.
-void RunPlain(const Convolution& p, const PerAxis& out_strides, const Kernels& all, Pool& pool,
-              float padding = 0) {
-  const WindowKernels& kernels = *all.windows;
+void RunFloats(const Convolution& p, const PerAxis& out_strides, const WindowKernels& kernels,
+               Pool& pool, float padding) {
   const ConvolutionPlan plan = PlanConvolution(p, kernels, pool.size());
   const bool is_depthwise = IsDepthwise(p);
   const int64_t widest = CeilDiv(CeilDiv(p.groups, kernels.lanes), plan.strips.count);
@@ -130,6 +136,39 @@ void RunPlain(const Convolution& p, const PerAxis& out_strides, const Kernels& a
       p, plan.box,
       {is_depthwise ? widest * kernels.lanes : p.channels, is_depthwise, padding, p.gate}, kernels);
   Job(p, plan, stager, FloatWeights(p, plan, stager, kernels), out_strides, kernels).Run(pool);
+}
+
+// The outputs along an axis whose windows meet no padding.
+Range Interior(const WindowAxis& axis) {
+  const int64_t first = Min(CeilDiv(Max(axis.padding, 0), axis.stride), axis.outputs);
+  const int64_t room = axis.inputs + axis.padding - (axis.taps - 1) * axis.dilation;
+  return {first, Clamp(CeilDiv(Max(room, 0), axis.stride), first, axis.outputs) - first};
+}
+
+// For a depthwise layer, staging takes as long as the sums. So the interior of a large image is run
+// apart from its borders, and is read in place.
+void RunPlain(Convolution p, const PerAxis& out_strides, const Kernels& kernels, Pool& pool,
+              float padding = 0) {
+  PerAxis inside;
+  for (int a = 0; a < kImageAxes; ++a) inside[a] = Interior(p.axes[a]).count;
+  const bool is_split = IsDepthwise(p) && !p.gate && p.groups % kernels.windows->lanes == 0 &&
+                        Volume(inside) >= kLeastInterior * Volume(Each(p, &WindowAxis::outputs));
+  for (int a = 1; is_split && a < kImageAxes; ++a) {
+    const auto part = [&](int64_t first, int64_t count) {
+      Convolution own = p;
+      own.axes[a].outputs = count, own.axes[a].padding -= first * p.axes[a].stride;
+      MoveOutput(own, first * out_strides[a]);
+      return own;
+    };
+    const auto [first, count] = Interior(p.axes[a]);
+    for (const Range border :
+         {Range{0, first}, {first + count, p.axes[a].outputs - first - count}}) {
+      if (!border.count) continue;
+      RunFloats(part(border.first, border.count), out_strides, *kernels.windows, pool, padding);
+    }
+    p = part(first, count);
+  }
+  RunFloats(p, out_strides, *kernels.windows, pool, padding);
 }
 
 void RunPlain(const QuantizedConvolution& p, const PerAxis& out_strides, const Kernels& kernels,
@@ -181,8 +220,7 @@ void RunPhases(const Problem& p, int a, PerAxis out_strides, bool has_taps, cons
   out_strides[a] *= period;
   for (int64_t phase = 0; phase < Min(period, axis.outputs); ++phase) {
     Problem part = p;
-    part.out += phase * stride;
-    if (part.epilogue.residual) part.epilogue.residual += phase * stride;
+    MoveOutput(part, phase * stride);
     const bool has_own = TakePhase(part, a, phase, period);
     RunPhases(part, a + 1, out_strides, has_taps && has_own, kernels, pool);
   }
@@ -211,8 +249,7 @@ void RunRounded(const QuantizedConvolution& p, const Kernels& kernels, Pool& poo
                                        rounded + first * kRoundedBlockWords);
     });
     part.x = rounded, part.channels = p.channels / kBlock * kRoundedBlockWords;
-    part.out += image * out_floats;
-    if (part.epilogue.residual) part.epilogue.residual += image * out_floats;
+    MoveOutput(part, image * out_floats);
     RunPhases(part, 1, OutStrides(p), true, kernels, pool);
   }
 }

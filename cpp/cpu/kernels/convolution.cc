@@ -98,14 +98,13 @@ BFC_INLINE F32 Combined(F32 sum, F32 x, F32 w) {
 }
 
 template <Combine kCombine, int kRows, int kVectors>
-__attribute__((noinline)) void GatheredTile(const GatheredProduct& p, const float* const* rows,
-                                            const int64_t* fetch_offsets, const float* from,
-                                            float* to) {
+__attribute__((noinline)) void GatheredTile(const GatheredProduct& p, const TileRows& rows) {
+  const int64_t* fetch_offsets = rows.fetch_offsets;
   constexpr bool kIsMax = kCombine == Combine::kLargest;
   const float* x[kRows];
   F32 tile[kRows][kVectors];
   BFC_UNROLL for (int r = 0; r < kRows; ++r) {
-    x[r] = rows[r];
+    x[r] = rows.x[r];
     BFC_UNROLL for (F32& sum : tile[r]) sum = kIsMax ? Splat(-__builtin_inff()) : F32{};
   }
   const float* w = p.strip;
@@ -139,12 +138,14 @@ __attribute__((noinline)) void GatheredTile(const GatheredProduct& p, const floa
       BFC_UNROLL for (int v = 0; v < kVectors; ++v) use(tile[r][v], (r * kVectors + v) * kCount);
     }
   };
-  if (from) {
+  if (const float* const from = rows.from) {
     each([&](F32& sum, int at) BFC_INLINE_LAMBDA {
       const F32 earlier = Load<float>(from + at);
       sum = kIsMax ? Combined<kCombine>(sum, earlier, F32{}) : sum + earlier;
     });
   }
+  if (rows.out_offsets) return FinishInRegisters(*p.destination, rows.out_offsets, tile);
+  float* const to = rows.to;
   each([&](F32& sum, int at) BFC_INLINE_LAMBDA { Store(to + at, sum); });
 }
 
@@ -167,9 +168,9 @@ void Multiply(const GatheredProduct& p) {
   };
   const TileFunction tall = tile_of(std::integral_constant<int, kTileRows>{}),
                      low = tile_of(std::integral_constant<int, kTileRows - 1>{});
-  ForGatheredTiles(p, p.steps / kStepsForEachFetch, [&](int rows, auto... arguments) {
-    (rows == kTileRows ? tall : low)(p, arguments...);
-  });
+  const int64_t fetches = p.steps / kStepsForEachFetch;
+  ForGatheredTiles(p, fetches, true,
+                   [&](const TileRows& rows) { (rows.count == kTileRows ? tall : low)(p, rows); });
 }
 
 void RouteToLargest(const PoolWindow& window) {

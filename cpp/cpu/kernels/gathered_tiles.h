@@ -67,35 +67,80 @@ inline void FinishRows(const Destination& to, const float* sums, int64_t pitch, 
 
 // Asks for the lines that `FinishRows` will touch, so that they arrive while the tile is summed.
 BFC_INLINE void PrefetchRows(const Destination& to, int64_t row, int64_t rows, int64_t columns) {
-  for (int64_t r = row; r < row + rows; ++r) {
-    for (int64_t column = 0; column < columns; column += kCacheLine / sizeof(float)) {
-      const int64_t at = to.out_offsets[r] + column;
-      if (to.epilogue.residual) Prefetch(Address(to.epilogue.residual + at));
-      Prefetch(Address(to.out + at));
+  const auto fetch = [&](const float* first) BFC_INLINE_LAMBDA {
+    for (int64_t r = row; r < row + rows; ++r) {
+      BFC_UNROLL for (int at = 0; at < kTileVectors * kVectorBytes; at += kCacheLine) {
+        if (at < columns * int64_t{sizeof(float)})
+          Prefetch(Address(first + to.out_offsets[r]) + at);
+      }
+    }
+  };
+  if (to.epilogue.residual) fetch(to.epilogue.residual);
+  fetch(to.out);
+}
+
+// The work of one tile.
+struct TileRows {
+  int count;                  // kTileRows, or one fewer
+  const float* x[kTileRows];  // Beyond the product's last row, they repeat that.
+  const int64_t* fetch_offsets;
+  const float* from;  // any earlier sums, which it adds
+  float* to;
+  // If present, it calls `FinishInRegisters` with these in place of writing to `to`.
+  const int64_t* out_offsets;
+};
+
+// The epilogue of whole vectors whose activation is at most a clamp. In a shallow layer, a trip
+// through memory and a call would take as long as the sums do.
+template <int kRows, int kVectors>
+BFC_INLINE void FinishInRegisters(const Destination& to, const int64_t* offsets,
+                                  F32 (&tile)[kRows][kVectors]) {
+  const auto [scale, bias, residual, activation] = to.epilogue;
+  float* const out = to.out;
+  const F32 low = Splat(activation == ImageActivation::kNone ? -__builtin_inff() : 0);
+  const F32 high = Splat(activation == ImageActivation::kRelu6 ? 6 : __builtin_inff());
+  BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const F32 factor = scale ? Load<float>(scale + v * kLanes<float>) : Splat(1.f);
+    const F32 term = bias ? Load<float>(bias + v * kLanes<float>) : Splat(-0.f);
+    BFC_UNROLL for (int r = 0; r < kRows; ++r) tile[r][v] = Madd(tile[r][v], factor, term);
+  }
+  BFC_UNROLL for (int r = 0; r < kRows; ++r) {
+    const int64_t row = offsets[r];
+    if (residual) {
+      BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
+        tile[r][v] += Load<float>(residual + row + v * kLanes<float>);
+      }
+    }
+    BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const F32 z = tile[r][v] > high ? high : tile[r][v];
+      Store(out + row + v * kLanes<float>, z <= low ? low : z);
     }
   }
 }
 
-// `tile(rows, x, fetch_offsets, from, to)` gets a pointer for each of its rows, prefetches
-// `fetches` lines, and writes its sums plus any earlier ones. It has kTileRows rows or one fewer:
-// mixing those two heights wastes no row once there are a few tiles.
+// Calls `tile(rows)`, which prefetches `fetches` lines. Mixing two heights of tile wastes no row
+// once there are a few tiles.
 template <class Tile>
-BFC_INLINE void ForGatheredTiles(const GatheredProduct& p, int64_t fetches, Tile tile) {
-  constexpr int kRows = kTileRows;
-  alignas(kCacheLine) float spare[kRows * kTileVectors * kLanes<float>];
+BFC_INLINE void ForGatheredTiles(const GatheredProduct& p, int64_t fetches, bool may_finish,
+                                 Tile tile) {
+  alignas(kCacheLine) float spare[kTileRows * kTileVectors * kLanes<float>];
   const int64_t pitch = RoundUp(p.columns, kLanes<float>);
-  const int64_t tiles = CeilDiv(p.rows, kRows), tall = tiles - (tiles * kRows - p.rows);
+  const int64_t tiles = CeilDiv(p.rows, kTileRows), tall = tiles - (tiles * kTileRows - p.rows);
+  const Destination* const to = p.destination;
+  may_finish &= to && p.columns == pitch && to->epilogue.activation <= ImageActivation::kRelu6;
   int64_t fetched = 0;
   for (int64_t i = 0, row = 0; row < p.rows; ++i) {
-    const int height = i < tall ? kRows : kRows - 1;
-    const int64_t rows = Min(height, p.rows - row);
-    const float* x[kRows];
-    for (int r = 0; r < kRows; ++r) x[r] = p.x + p.row_offsets[Min(row + r, p.rows - 1)];
-    if (p.destination) PrefetchRows(*p.destination, row, rows, p.columns);
+    TileRows own;
+    own.count = i < tall ? kTileRows : kTileRows - 1;
+    const int64_t rows = Min(own.count, p.rows - row);
+    for (int r = 0; r < kTileRows; ++r) own.x[r] = p.x + p.row_offsets[Min(row + r, p.rows - 1)];
     float* const sums = p.sums + row * pitch;
-    tile(height, x, p.fetch_offsets + fetched, p.is_first ? nullptr : sums,
-         p.destination ? spare : sums);
-    if (p.destination) FinishRows(*p.destination, spare, pitch, row, rows, p.columns);
+    own.fetch_offsets = p.fetch_offsets + fetched;
+    own.from = p.is_first ? nullptr : sums, own.to = to ? spare : sums;
+    own.out_offsets = may_finish && rows == own.count ? to->out_offsets + row : nullptr;
+    if (to) PrefetchRows(*to, row, rows, p.columns);
+    tile(own);
+    if (to && !own.out_offsets) FinishRows(*to, spare, pitch, row, rows, p.columns);
     fetched = Min(fetched + fetches, p.fetches);
     row += rows;
   }

@@ -90,14 +90,14 @@ void PackCodes(const QuantizedStrip& strip, float* packed) {
 
 // The exact sums of a block fill the registers, so the float totals stay in L1, at `to`.
 template <int kRows, int kVectors>
-__attribute__((noinline)) void RoundedTile(const GatheredProduct& p, const float* const* rows,
-                                           const int64_t* fetch_offsets, const float* from,
-                                           float* to) {
+__attribute__((noinline)) void RoundedTile(const GatheredProduct& p, const TileRows& rows) {
+  const int64_t* fetch_offsets = rows.fetch_offsets;
+  float* const to = rows.to;
   const float* x[kRows];
-  BFC_UNROLL for (int r = 0; r < kRows; ++r) x[r] = rows[r];
+  BFC_UNROLL for (int r = 0; r < kRows; ++r) x[r] = rows.x[r];
   const auto* w = reinterpret_cast<const U32(*)[kVectors]>(p.strip);
   alignas(kCacheLine) static constexpr float kZeros[kRows * kVectors * kFloatLanes] = {};
-  from = from ? from : kZeros;
+  const float* from = rows.from ? rows.from : kZeros;
   const uintptr_t upcoming = p.upcoming;
   for (const int64_t *step = p.step_offsets, *const end = step + p.steps; step < end;
        ++step, w += kBlockRows, from = to) {
@@ -144,12 +144,10 @@ void MultiplyRounded(const GatheredProduct& p) {
   WithConstant<kTileVectors>(vectors, [&](auto width) {
     tall = RoundedTile<kTileRows, width>, low = RoundedTile<kTileRows - 1, width>;
   });
-  const auto tile = [&](int rows, const float* const* x, const int64_t* fetch_offsets,
-                        const float* from, float* to) {
-    (rows == kTileRows ? tall : low)(p, x, fetch_offsets, from, to);
-    if (kHasOffsets) AddOffsets(p, x, rows, vectors, to);
-  };
-  ForGatheredTiles(p, p.steps * kFetchesInBlock, tile);
+  ForGatheredTiles(p, p.steps * kFetchesInBlock, false, [&](const TileRows& rows) {
+    (rows.count == kTileRows ? tall : low)(p, rows);
+    if (kHasOffsets) AddOffsets(p, rows.x, rows.count, vectors, rows.to);
+  });
 }
 
 }  // namespace
