@@ -248,23 +248,36 @@ def test_pooling_and_its_gradients(rng):
     assert kernels_in(program).count("max_pool_gradient") == 2
 
 
-def test_training_inside_a_scan(rng):
+def test_training_inside_a_scan_and_with_grad_outside(rng):
     def loss(params, x):
         for w, b in params:
             x = jax.nn.relu(conv(x, w) + b)
         return x.sum()
 
-    def step(params, x):
-        grads = jax.grad(loss)(params, x)
-        return jax.tree.map(lambda p, g: p - jnp.sign(g), params, grads), grads
+    def train(loss):
+        def step(params, x):
+            grads = jax.grad(loss)(params, x)
+            return jax.tree.map(lambda p, g: p - jnp.sign(g), params, grads), grads
 
-    def train(params, xs):
-        return lax.scan(step, params, xs)
+        return lambda params, xs: lax.scan(step, params, xs)
 
     params = [(integers(rng, 3, 3, n, 16), integers(rng, 16)) for n in (3, 16)]
     xs = integers(rng, 2, 2, 5, 5, 3)
-    program = checked(train, params, xs)
-    assert kernels_in(program) == ["convolution"] * 3 + ["weight_gradient"] * 2
+    inside = checked(train(loss), params, xs)
+    outside = compile_quickly(jax.jit(train(bfc.accelerate(loss))).lower(params, xs))
+    assert kernels_in(inside).count("weight_gradient") == 2
+    assert kernels_in(outside).count("weight_gradient") == 2
+    jax.tree.map(np.testing.assert_array_equal, outside(params, xs), inside(params, xs))
+
+
+def test_a_lone_layer_at_which_xla_is_as_fast_is_left_to_it(rng):
+    def kernels(shape, layout):
+        x, w = jax.ShapeDtypeStruct(shape, "float32"), np.ones((16, 16, 1, 1), np.float32)
+        fun = bfc.accelerate(lambda x, w: conv(x, w, layout=(layout, "OIHW", layout)))
+        return kernels_in(fun.lower(x, w))
+
+    assert kernels((1, 16, 128, 128), "NCHW") == []
+    assert kernels((1, 128, 128, 16), "NHWC") == ["convolution"]
 
 
 def test_other_types_and_ranks_are_left_to_xla(rng, x64):

@@ -20,7 +20,7 @@ from jax_biasfc._primitive.op import op_p
 MAX_SPATIAL_AXES, _MAX_WINDOW_NUMBER, _MAX_DEPTH = 3, 1 << 24, 2**31 - 1
 _FLOATS = (dtypes.FLOAT32, *dtypes.NARROW_FLOATS)
 _POOLS = ("reduce_window_sum", "reduce_window_max", "select_and_scatter_add")
-# A group with fewer channels or columns than this, and one of the other, is run as depthwise.
+# So few channels or columns leave most of a vector empty.
 _FEW = 8
 
 
@@ -76,8 +76,8 @@ def _repeats_channels(groups: int, channels: int, columns: int) -> bool:
 
 
 def _folds_channels(groups: int, channels: int, columns: int) -> bool:
-    """As for the gradient of such a layer's input."""
-    return _repeats_channels(groups, columns, channels)
+    """As for the gradient of such a layer's input, or for a layer with one output."""
+    return columns == 1 and (channels >= _FEW or _repeats_channels(groups, columns, channels))
 
 
 def _weight_gradient(x: Array, g: Array, windows: Sequence[Window], groups: int) -> Array:
@@ -138,36 +138,43 @@ def _why_not(node: Node, windows: Sequence[Window], channels: int = 1) -> str:
     return "" if fit(windows, channels) else "the kernels take one to three spatial axes"
 
 
-def _convolution(graph: Graph, node: Node) -> bool:
-    conv, (x, w), (out,) = window_eqns.convolution(node.eqn), node.operands, node.results
-    *taps, channels, all_columns = shape = _picked(w.aval.shape, conv.w_axes)
-    groups = conv.groups * conv.batch_groups
-    node.reason = _why_not(node, conv.windows, channels)
-    if node.reason:
-        return False
-    columns, pixels = all_columns // groups, out.aval.size // all_columns
-    work = cost.Work(pixels, math.prod(taps), groups, channels, columns)
-    # Either form can compute any convolution. This one reads x as a gradient's layer had it.
-    is_gradient = conv.batch_groups > 1 or (groups == 1 and conv.x_axes[0] > conv.x_axes[-1])
-    if is_gradient:
-        own = out.aval.shape[conv.out_axes[0]]
-        work = cost.Work(channels * work.taps, pixels // own, groups, own, columns)
-    node.reason = cost.why_not_convolution(work)
-    if node.reason:
-        return False
-    if is_gradient:
+def _is_gradient(conv: Convolution) -> bool:
+    """Either form can compute any convolution. This one reads x as a gradient's layer had it."""
+    return conv.batch_groups > 1 or (conv.groups == 1 and conv.x_axes[0] > conv.x_axes[-1])
+
+
+def _work(node: Node, conv: Convolution) -> cost.Work:
+    x, w, out = equations.avals_of(node.eqn)
+    *taps, channels, all_columns = _picked(w.shape, conv.w_axes)
+    groups, pixels, window = (
+        conv.groups * conv.batch_groups,
+        out.size // all_columns,
+        math.prod(taps),
+    )
+    if _is_gradient(conv):
+        own = out.shape[conv.out_axes[0]]
+        pixels, window, channels = channels * window, pixels // own, own
+    is_last = all(size == 1 for size in x.shape[conv.x_axes[0 if _is_gradient(conv) else -1] + 1 :])
+    moved = 0 if is_last else x.size + out.size
+    return cost.Work(pixels, window, groups, channels, all_columns // groups, moved)
+
+
+def _convolution(graph: Graph, node: Node, conv: Convolution) -> None:
+    (x, w), (out,) = node.operands, node.results
+    shape, groups = _picked(w.aval.shape, conv.w_axes), conv.groups
+    channels, columns = shape[-2], shape[-1] // groups
+    if _is_gradient(conv):
         fun = _WeightGradient(conv, out.aval)
         graph.replace([out], fun, [x, w], reason="the gradient of a convolution's weights")
-        return True
+        return
     array, first, strides = weights.stored(w)
     strides = _picked(strides, conv.w_axes)
     if packed := quantized.replacement(node, conv, array, first, strides):
         graph.replace([out], *packed, reason="a convolution of packed weights")
-        return True
+        return
     in_place = _packs_quickly(shape, strides) and not _folds_channels(groups, channels, columns)
     forward = _Forward(conv, out.aval, (first, *strides) if in_place else None)
     graph.replace([out], forward, [x, array if in_place else w], reason="a convolution")
-    return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,14 +212,12 @@ def _pooling(graph: Graph, node: Node) -> None:
         return
     others = [axis for axis in range(len(windows)) if axis != plain[-1]]
     first = next(i for i, axis in enumerate(others) if axis not in plain)
-    spatial, channels = _picked(windows, others[first:]), out.aval.shape[plain[-1]]
+    spatial = _picked(windows, others[first:])
     is_spread = any(window.input_dilation > 1 for window in spatial)
     if _why_not(node, spatial) or (is_spread and node.kind != "reduce_window_sum"):
         return
-    taps = math.prod(window.taps for window in spatial)
-    if not cost.why_not_pooling(cost.Work(out.aval.size // channels, taps, channels, 1, 1)):
-        fun = _Pooling(str(node.kind), (*others, plain[-1]), spatial, out.aval)
-        graph.replace([out], fun, node.operands, reason="pooling")
+    fun = _Pooling(str(node.kind), (*others, plain[-1]), spatial, out.aval)
+    graph.replace([out], fun, node.operands, reason="pooling")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,11 +228,28 @@ class _Formula:
         return self.op.formula(self.op.named(arrays))
 
 
+def _is_packed(node: Node) -> bool:
+    return quantized.is_unpacked(weights.stored(node.operands[1]).array)
+
+
 def run(graph: Graph) -> bool:
-    """Returns whether any convolution got a kernel. Only then does anything else change."""
-    nodes = list(graph.nodes)
-    if not sum(_convolution(graph, node) for node in nodes if node.kind == "conv_general_dilated"):
+    """Returns whether the convolutions got kernels. Only then does anything else change.
+
+    Only a layer that is alone may be left to XLA. Among others it would end their chain.
+    """
+    nodes, found = list(graph.nodes), {}
+    for node in nodes:
+        if node.kind == "conv_general_dilated":
+            conv = window_eqns.convolution(node.eqn)
+            node.reason = _why_not(node, conv.windows, node.operands[1].aval.shape[conv.w_axes[-2]])
+            found |= {} if node.reason else {node: conv}
+    times = [cost.times(_work(node, conv)) for node, conv in found.items()]
+    if not found or (len(found) == 1 and times[0].gain < 0 and not _is_packed(*found)):
+        for node in found:
+            node.reason = "XLA is as fast at this one layer"
         return False
+    for node, conv in found.items():
+        _convolution(graph, node, conv)
     for node in nodes:
         if node.kind in _POOLS:
             _pooling(graph, node)

@@ -3,12 +3,9 @@
 import dataclasses
 import math
 
-from jax import Array
-
 from jax_biasfc._base import dtypes, window_eqns
-from jax_biasfc._base.window_eqns import Window
 from jax_biasfc._fusion.graph import Graph, Node, Value
-from jax_biasfc._fusion.passes.convolutions import calls, cost, lower
+from jax_biasfc._fusion.passes.convolutions import calls, lower
 from jax_biasfc._fusion.passes.convolutions.calls import Call
 
 
@@ -64,29 +61,6 @@ def _with_gate(call: Call, operands: dict[str, Value], is_only_user: bool) -> Ca
     return call
 
 
-@dataclasses.dataclass(frozen=True)
-class _Padding:
-    """The largest of one value is that value, so pooling can pad an image within a chain."""
-
-    lows: tuple[int, ...]
-    fill: float
-    shape: tuple[int, ...]
-
-    def __call__(self, x: Array) -> list[Array]:
-        windows = [Window(padding=low) for low in self.lows]
-        return [calls.call("max_pool", {"x": x}, self.shape, windows, padding=self.fill)]
-
-
-def _pad_in_chain(graph: Graph, pad: Node) -> None:
-    x, (out,) = pad.operands[0], pad.results
-    if (found := _spatial_padding(pad)) is None or x.maker is None or x.maker.role is None:
-        return
-    (lows, _, gaps), channels = zip(*found[0], strict=True), out.aval.shape[-1]
-    is_slow = cost.why_not_pooling(cost.Work(out.aval.size // channels, 1, channels, 1, 1))
-    if lower.fit([Window(padding=low) for low in lows]) and not any(gaps) and not is_slow:
-        graph.replace([out], _Padding(lows, found[1], out.aval.shape), [x])
-
-
 def run(graph: Graph) -> None:
     users = graph.users()
     for node in list(graph.nodes):
@@ -100,6 +74,3 @@ def run(graph: Graph) -> None:
             call = _with_gate(call, operands, is_only_user and len(users[operands["x"]]) == 1)
         if call is not before:
             call.replace(graph, node, node.results[0], operands)
-    graph.settle()
-    for node in [node for node in graph.nodes if node.kind == "pad"]:
-        _pad_in_chain(graph, node)

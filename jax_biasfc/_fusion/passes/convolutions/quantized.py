@@ -25,6 +25,10 @@ def _routes(node: Node | None, kind: type) -> Routes | None:
     return routes if isinstance(routes.fun, kind) else None
 
 
+def is_unpacked(array: Value) -> bool:
+    return _routes(array.maker, Unpacked) is not None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Call:
     conv: Convolution
