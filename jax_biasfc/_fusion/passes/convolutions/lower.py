@@ -244,7 +244,8 @@ def run(graph: Graph) -> bool:
             node.reason = _why_not(node, conv.windows, node.operands[1].aval.shape[conv.w_axes[-2]])
             found |= {} if node.reason else {node: conv}
     times = [cost.times(_work(node, conv)) for node, conv in found.items()]
-    if not found or (len(found) == 1 and times[0].gain < 0 and not _is_packed(*found)):
+    is_alone = len(found) == 1 and not any(node.kind in _POOLS for node in nodes)
+    if not found or (is_alone and times[0].gain < 0 and not _is_packed(*found)):
         for node in found:
             node.reason = "XLA is as fast at this one layer"
         return False
