@@ -105,6 +105,7 @@ void Sum(const ChannelSum& p, const Patch& patch, T* sums) {
     const X* x = kWithX ? static_cast<const X*>(p.x.data) + at : nullptr;
     X* dx = kWithX && p.dx ? static_cast<X*>(p.dx) + at : nullptr;
     ForVectors<T>(count, [&, g, x, dx, apart](int64_t i, auto lanes) BFC_INLINE_LAMBDA {
+      static_cast<void>(x);  // Without `kWithX`, Clang would warn that its capture is unused.
       Vector<T> values[kRows], sum = {};
       BFC_UNROLL for (int j = 0; j < kRows; ++j) {
         const int64_t e = i + j * apart;

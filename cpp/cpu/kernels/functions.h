@@ -45,7 +45,7 @@ BFC_INLINE F32 Tanh(F32 x) {
   constexpr float kBelow[] = {7.80472817e-07f, 0.000329103816f, 0.0258902051f, 0.46717301f, 1};
   const F32 size = Abs(x), square = x * x;
   const F32 ratio = size * Polynomial(square, kAbove) / Polynomial(square, kBelow);
-  return WithSignOf(x, (size >= 9) | (ratio > 1) ? Splat(1.f) : ratio);
+  return WithSignOf(x, ((size >= 9) | (ratio > 1)) ? Splat(1.f) : ratio);
 }
 
 // For x > 0, erfc(x) e^(x^2) is nearly proportional to this t.
@@ -92,7 +92,7 @@ BFC_INLINE F32 Log(F32 x) {
 // The second term makes up for what was lost in rounding 1 + x.
 BFC_INLINE F32 Log1p(F32 x) {
   const F32 u = 1 + x, log = Log(u);
-  return u == 1 ? x : (u > 0) & (u < 0x1p24f) ? log + (x - (u - 1)) / u : log;
+  return u == 1 ? x : ((u > 0) & (u < 0x1p24f)) ? log + (x - (u - 1)) / u : log;
 }
 
 BFC_INLINE F32 Expm1(F32 x) {

@@ -54,10 +54,10 @@ BFC_INLINE F32 Rounded(F32 x) {
 
 // As in XLA, NaN wins, and -0 is the smaller zero.
 BFC_INLINE F32 Larger(F32 a, F32 b) {
-  return a == b ? F32(U32(a) & U32(b)) : (a > b) | (a != a) ? a : b;
+  return a == b ? F32(U32(a) & U32(b)) : ((a > b) | (a != a)) ? a : b;
 }
 BFC_INLINE F32 Smaller(F32 a, F32 b) {
-  return a == b ? F32(U32(a) | U32(b)) : (a < b) | (a != a) ? a : b;
+  return a == b ? F32(U32(a) | U32(b)) : ((a < b) | (a != a)) ? a : b;
 }
 BFC_INLINE I32 Truth(I32 mask) { return mask & 1; }
 
