@@ -78,7 +78,7 @@ int CheckProducts(Pool& pool) {
                    {"a narrow head", 1, 8192, 512, 10},
                    {"attention's scores for 12 heads", 12, 256, 64, 256},
                    {"the same for a batch of 8", 96, 128, 64, 128},
-                   {"an ensemble of small layers", 1000, 16, 32, 32}};
+                   {"an ensemble of small layers", 4000, 16, 32, 32}};
   int failures = 0;
   for (const auto& [name, groups, rows, depth, columns] : kProducts) {
     const StridedProduct p = {{1, groups}, rows, depth, columns, {}, {}, {}, {}};
@@ -108,7 +108,7 @@ int CheckRowPrograms(Pool& pool) {
   for (const auto& [name, shape, reduces, is_transposed] : kPrograms) {
     const int64_t strides[] = {0, is_transposed ? 1 : shape[2], is_transposed ? shape[1] : 1};
     const Access access = {nullptr, Type::kF32, strides};
-    const std::vector<Instruction> loads(10, {Operation::kLoad, 0, {0}});  // a typical length
+    const std::vector<Instruction> loads(30, {Operation::kLoad, 0, {0}});  // Each takes a pass.
     attendance.Expect(pool.size());
     Run(RowProgram{3, shape, 1, reduces, loads.data(), int64_t(loads.size()), &access},
         NotingKernels(), pool);

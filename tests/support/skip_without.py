@@ -59,6 +59,15 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped:
+        # Of the files that one line skips for one reason, xdist would report only the first.
+        report.longrepr = (str(collector.path), 1, report.longrepr[2])
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     with skipping(item.config):
         return (yield)
