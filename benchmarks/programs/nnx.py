@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-import jax_biasfc as bfc
-
 from .work import LEARNING_RATE, Function, Random, Twin, Work
 
 
@@ -33,7 +31,7 @@ def _model(width: int, random: Random) -> tuple[MLP, list[Any]]:
 
 
 def _work(fun: Function, args: tuple[Any, ...], twin: Twin) -> Work:
-    return Work(fun, args, twin, jit=nnx.jit, accelerate=lambda f: nnx.jit(bfc.accelerate(f)))
+    return Work(fun, args, twin, jit=nnx.jit)
 
 
 def mlp(width: int, rows: int, dtype: str = "float32") -> Work:

@@ -99,8 +99,8 @@ def pays(times: Times) -> bool:
 
 
 def is_packed_in_loops(weights: int) -> bool:
-    """Whether so many weights stay in one thread's cache even as float32."""
-    return weights <= 128 << 10
+    """Whether so many weights stay in the threads' own caches even as float32."""
+    return weights <= 256 << 10
 
 
 def is_handed_off(product: JaxprEqn) -> bool:

@@ -45,11 +45,16 @@ BFC_INLINE void StoreWords(Element* p, F32 words) {
   }
 }
 
-template <class Narrow>
-BFC_INLINE F32 Rounded(F32 x) {
-  Narrow narrow[kCount];
-  Store(narrow, x == x ? x : Splat(__builtin_nanf("")));  // `Store` needs a NaN to be quiet.
+BFC_INLINE F32 RoundedToF16(F32 x) {
+  F16 narrow[kCount];
+  Store(narrow, x);
   return Widen(narrow);
+}
+
+// A NaN is made quiet, since its payload may lie in the bits that are cut.
+BFC_INLINE F32 RoundedToBF16(F32 x) {
+  const U32 bits = U32(x);
+  return F32((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 1 << 22) & 0xffff0000);
 }
 
 // As in XLA, NaN wins, and -0 is the smaller zero.
@@ -309,9 +314,9 @@ class Interpreter {
       case Operation::kLargest:
         return Fold(-__builtin_inff(), [](F32 a, F32 b) { return Larger(a, b); });
       case Operation::kRoundToBF16:
-        return Map<1>([](F32 x) { return Rounded<BF16>(x); });
+        return Map<1>([](F32 x) { return RoundedToBF16(x); });
       case Operation::kRoundToF16:
-        return Map<1>([](F32 x) { return Rounded<F16>(x); });
+        return Map<1>([](F32 x) { return RoundedToF16(x); });
       case Operation::kIntToFloat:
         return Map<1, I32>([](I32 x) { return __builtin_convertvector(x, F32); });
       case Operation::kSqrt:
