@@ -101,8 +101,10 @@ def suits_dense(left: Factor, right: Factor, streams: bool) -> bool:
 
 
 def dense(left: Factor, right: Factor, result: Strided, copy: Copy) -> tuple[Call, Strided]:
-    """The call, and its result in the shape of `result`, whose memory it takes."""
-    x, w = _by_role(left, right)
+    """The call, and its result in the memory of `result`: in that order too, if it is free to."""
+    own = range(left.batch, left.batch + left.own)
+    is_turned = any(result.strides[axis] == 1 < result.shape[axis] for axis in own)
+    x, w = _by_role(right, left) if is_turned else _by_role(left, right)
     (groups, rows, depth), columns = x.sizes, w.sizes[1]
     is_nk = w.array.is_contiguous or not (w.summed_first.is_contiguous or _has_rows(w.summed_first))
     operands = []

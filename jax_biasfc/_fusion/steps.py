@@ -228,7 +228,9 @@ class _Builder:
     ) -> None:
         (value,), copy = node.results, self.arrays.copy
         if not is_sum and products.suits_dense(left, right, setting.streams):
-            call, result = products.dense(left, right, _fresh(value), copy)
+            last, views = self._views_after(value)
+            wanted = arrays.unviewed(_fresh(last), views) or _fresh(value)
+            call, result = products.dense(left, right, wanted, copy)
             self.schedule.call(call)
             return self._settle(value, result)
 
