@@ -28,7 +28,8 @@ constexpr int64_t kRunBytes = 2 << 10;
 constexpr int64_t kBlockElements = 16 << 10;
 constexpr int64_t kMostBlockRows = 256;
 // With fewer rows or keys in a part, packing them would take a tenth of a gradient's time.
-constexpr int64_t kFewestInPart = 256;
+// That is still better than idle threads, so very few groups have parts of half that.
+constexpr int64_t kFewestInPart = 256, kFewGroups = 4;
 
 int64_t MostBlockRows(const Attention& p) {
   const int64_t rows = kBlockElements / Max(p.width, p.value_width) / kTileRows * kTileRows;
@@ -158,8 +159,10 @@ int ThreadsFor(const Attention& p, double keys, int available) {
 }
 
 AttentionGradientPlan PlanFor(const AttentionGradient& p) {
-  const int64_t parts =
-      Clamp(Min(p.rows, p.keys) / kFewestInPart, 1, CeilDiv(kEnoughTasks, p.groups));
+  const int64_t shorter = Min(p.rows, p.keys);
+  const bool is_small = p.groups * (shorter / kFewestInPart) < kFewGroups && p.groups < kFewGroups;
+  const int64_t fewest = is_small ? kFewestInPart / 2 : kFewestInPart;
+  const int64_t parts = Clamp(shorter / fewest, 1, CeilDiv(kEnoughTasks, p.groups));
   const int64_t rows = RoundUp(CeilDiv(p.rows, parts), kTileRows);
   const int64_t blocks = CeilDiv(rows, MostBlockRows(p));
   return {parts, rows, RoundUp(CeilDiv(p.keys, parts), kTileKeys),

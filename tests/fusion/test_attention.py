@@ -123,8 +123,12 @@ def with_where(s):
     return jax.nn.softmax(s, where=padding(s, LENGTHS))
 
 
+def with_head_mask(s):
+    return jnp.einsum("...hqk,h->...hqk", jax.nn.softmax(s), np.array([1, 0, 2], np.int32))
+
+
 @pytest.mark.parametrize("has_rule", [False, True])
-@pytest.mark.parametrize("softmax", [by_hand, dropped, with_where])
+@pytest.mark.parametrize("softmax", [by_hand, dropped, with_where, with_head_mask])
 def test_other_softmaxes(softmax, has_rule):
     with jax.softmax_custom_jvp(has_rule):
         check(with_gradients(attend(softmax=softmax)), Q, K, V, backward=1)
@@ -336,6 +340,24 @@ DECLINED = {
 @pytest.mark.parametrize("name", DECLINED)
 def test_what_is_not_attention_is_left_alone(name):
     check(DECLINED[name], Q, K, V, forward=0)
+
+
+@pytest.mark.parametrize(
+    ("fun", "taken", "left"),
+    [
+        (attend(), (1, 64, 64, 128), (1, 64, 64, 768)),
+        (attend(), (1000, 8, 8, 8), (1000, 2, 4, 8)),
+        (with_gradients(attend()), (100, 16, 100, 8), (100, 1, 100, 8)),
+        (lambda q, k, v: attend()(q, k.reshape(1, 8, -1).mT, v), (1, 99, 999, 8), (1, 1, 999, 8)),
+    ],
+)
+def test_where_it_pays(fun, taken, left):
+    def is_taken(groups, rows, keys, width):
+        args = (jax.ShapeDtypeStruct((groups, n, width), jnp.float32) for n in (rows, keys, keys))
+        return "attention" in kernels_in(jax.jit(bfc.accelerate(fun)).lower(*args))
+
+    assert is_taken(*taken)
+    assert not is_taken(*left)
 
 
 def test_float64_is_left_alone(x64):

@@ -63,19 +63,21 @@ void Rows::Start(int64_t first) {
 }
 
 void Rows::Offsets(const Spread& array, int64_t* to) const {
-  int64_t index[kMaxAttentionAxes], offset = array.offset;
+  int64_t index[kMaxAttentionAxes], offset = array.offset, row = 0;
   for (int axis = 0; axis < p.axes; ++axis) {
     offset += (index[axis] = index_[axis]) * array.strides[axis];
   }
-  to[0] = offset;
-  for (int64_t row = 1; row < count; ++row) {
+  if (p.axes == 0) to[row++] = offset;
+  while (row < count) {
+    // One run along the last axis, and then the carry into the others.
     int axis = p.axes - 1;
-    for (; ++index[axis] == p.shape[axis]; index[axis--] = 0) {
-      offset -= (p.shape[axis] - 1) * array.strides[axis];
+    const int64_t run = Min(p.shape[axis] - index[axis], count - row), stride = array.strides[axis];
+    for (const int64_t end = row + run; row < end; offset += stride) to[row++] = offset;
+    for (index[axis] += run; axis > 0 && index[axis] == p.shape[axis]; ++index[--axis]) {
+      offset += array.strides[axis - 1] - p.shape[axis] * array.strides[axis], index[axis] = 0;
     }
-    to[row] = offset += array.strides[axis];
   }
-  for (int64_t row = Max(count, 1); row < padded; ++row) to[row] = offset;
+  for (const int64_t last = to[row - 1]; row < padded; ++row) to[row] = last;
 }
 
 Sight Rows::LookAtRange(const Test& test, const Window& window) const {

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_biasfc._base import dtypes, equations, index_eqns
+from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._fusion.attention import layouts
 from jax_biasfc._fusion.attention.enclosing import Enclosing
@@ -164,8 +164,25 @@ def _operation(node: Node, operands: list[Expression], stored: Leaf | None) -> E
     return apply(kind.removesuffix("_any"), dtype, *operands, stored=stored)
 
 
-def _as_dot(node: Node) -> Callable[..., Any] | None:
+def _as_multiplication(node: Node) -> Callable[..., Any] | None:
+    """For a `dot_general` that only scales each matrix, as Hugging Face's mask of heads does."""
+    dot, dtype = dot_eqns.dot(node.eqn), node.results[0].aval.dtype
+    has_free = [v.aval.ndim > len(dot.batch[0]) for v in node.operands]
+    if dot.summed[0] or all(has_free) or dot.names_algorithm or not dtypes.is_float(dtype):
+        return None
+
+    def multiply(*arrays: Array) -> Array:
+        a, b = map(jnp.moveaxis, arrays, dot.batch, [range(len(dot.batch[0]))] * 2)
+        a, b = (jnp.expand_dims(c, range(c.ndim, max(a.ndim, b.ndim))) for c in (a, b))
+        return a.astype(dtype) * b.astype(dtype)
+
+    return multiply
+
+
+def _plain_form(node: Node) -> Callable[..., Any] | None:
     """For one of our products of float arrays, the same in JAX's views and a `dot_general`."""
+    if node.kind == "dot_general":
+        return _as_multiplication(node)
     if node.eqn.primitive not in (op_p, shortcut_p):
         return None
     if not all(dtypes.is_float(v.aval.dtype) or not v.aval.shape for v in node.operands):
@@ -191,7 +208,7 @@ class Reader:
 
     def open(self, node: Node) -> Value | None:
         """Adds a product's plain equations. They stay dead, unless attention takes them."""
-        if node not in self.opened and (plain := _as_dot(node)):
+        if node not in self.opened and (plain := _plain_form(node)):
             (result,) = self.graph.call(plain, node.operands, node)
             self.opened[node], pending = result, [result]
             self.users.setdefault(result, []).extend(self.users.get(node.results[0], ()))

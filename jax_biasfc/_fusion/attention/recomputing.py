@@ -73,7 +73,7 @@ def keeping_whole(jaxpr: Jaxpr, places: Collection[int]) -> ClosedJaxpr:
     whole, types, is_outermost = Graph.of(jaxpr), set(), False
     moving = {whole.inputs[i] for i in places}
     for graph in whole.innermost_first():
-        for match in matching.every(graph):
+        for match in matching.every(graph, will_have_gradient=True):
             if match.call.is_differentiable and not _moves(graph, match.call.side_inputs, moving):
                 types |= {(value.aval.shape, value.aval.dtype) for value in match.values}
                 is_outermost = graph is whole
