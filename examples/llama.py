@@ -70,10 +70,12 @@ def stacked(params: Params) -> Params:
     return params | {"blocks": [stack(list(run)) for _, run in runs]}
 
 
-def empty_cache(config: Config, params: Params, batch: int, length: int) -> Cache:
+def empty_cache(
+    config: Config, params: Params, batch: int, length: int, dtype: Any = jnp.float32
+) -> Cache:
     shape = (batch * config.kv_heads, length, config.head_size)
     stacks = [block["norm1"].shape[:-1] for block in params["blocks"]]
-    return [(jnp.zeros(stack + shape), jnp.zeros(stack + shape)) for stack in stacks]
+    return [(jnp.zeros(stack + shape, dtype), jnp.zeros(stack + shape, dtype)) for stack in stacks]
 
 
 def hidden(
@@ -106,11 +108,9 @@ def hidden(
         q, k = (rotate(config, heads(x, p, name), cos, sin) for name in "qk")
         v, seen = heads(x, p, "v"), positions
         if past is not None:
-            past = tuple(
-                lax.dynamic_update_slice(old, new[(None,) * len(layer)], (*layer, 0, start, 0))
-                for old, new in zip(past, (k, v), strict=True)
-            )
-            k, v = (array[layer] for array in past)
+            new = [array.astype(past[0].dtype)[(None,) * len(layer)] for array in (k, v)]
+            past = tuple(map(lax.dynamic_update_slice, past, new, [(*layer, 0, start, 0)] * 2))
+            k, v = (array[layer].astype(q.dtype) for array in past)
             seen = jnp.arange(k.shape[1])
         # Several heads of queries share each head of keys and values.
         q = q.reshape(batch * config.kv_heads, -1, count, size) * size**-0.5

@@ -32,16 +32,21 @@ PLOT = pages.FOLDER / "llama_cpp.png"
 
 
 class Case(NamedTuple):
-    length: int  # of our cache. llama.cpp's attends only to the part that is filled.
+    length: int  # of our cache
     start: int
     steps: int
     tokens: int  # in each step
+    cache: str = "float32"  # ours. That of llama.cpp is float16.
 
 
 CASES = {
     "Decode, a cache of 128": Case(128, 0, 128, 1),
     "Decode at position 1,024 of 2,048": Case(2048, 1024, 32, 1),
     "A prompt of 256 tokens": Case(256, 0, 1, 256),
+}
+LONG_CASES = {
+    "Decode at position 4,096 of 8,192": Case(8192, 4096, 32, 1, "float16"),
+    "A prompt of 4,096 tokens, in 8,192": Case(8192, 0, 1, 4096, "float16"),
 }
 
 
@@ -92,7 +97,8 @@ def _instructions(path: Path) -> list[str]:
 
 def _ours(config: llama.Config, params: llama.Params, case: Case) -> Callable[[], float]:
     """A function that runs the case once, and returns tokens a second."""
-    step, cache = llama.compile_step(config), llama.empty_cache(config, params, 1, case.length)
+    step = llama.compile_step(config)
+    cache = llama.empty_cache(config, params, 1, case.length, case.cache)
     tokens = np.random.default_rng(0).integers(100, 200, (case.steps, 1, case.tokens), np.int32)
 
     def run(steps: int) -> Any:
@@ -230,7 +236,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="one model, in different formats")
     add_rounds(parser)
+    parser.add_argument("--long", action="store_true", help="a context of 8,192; it has no plot")
     arguments = pages.arguments(parser, "llama.cpp")
+    if arguments.long:
+        arguments.place += " long"
+        return pages.show(arguments, text(compare(arguments.files, LONG_CASES, arguments.rounds)))
     if arguments.write and not importlib.util.find_spec("matplotlib"):
         parser.error("--write draws a plot, so it needs matplotlib")
     results, image = compare(arguments.files, CASES, arguments.rounds), ""
