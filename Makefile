@@ -26,7 +26,7 @@ bench-programs: .venv-programs/installed
 
 # Quantizes models that others wrote. Their libraries take several GB, in an environment apart.
 any-model: .venv-models/installed
-	.venv-models/bin/python -m benchmarks.any_model $(ARGS)
+	.venv-models/bin/python -m benchmarks models others $(ARGS)
 	.venv-models/bin/python -m benchmarks.any_model.from_files
 
 .venv-models/installed: benchmarks/any_model/requirements.txt

@@ -5,6 +5,7 @@ import sys
 
 # Each command's module, and what it measures.
 COMMANDS = {
+    "headline": ("headline", "the README's table and plot, from what the others have written"),
     "programs": ("programs.__main__", "training, loops and samplers, beside jax.jit and PyTorch"),
     "images": ("images.__main__", "image and sound models, beside ONNX Runtime and PyTorch"),
     "ops": ("ops.__main__", "single ops, beside four peers"),
@@ -16,6 +17,7 @@ COMMANDS = {
     "models encoder": ("models.encoder", "a sentence encoder, beside ONNX Runtime"),
     "models startup": ("models.startup", "the time to a first token"),
     "models loading": ("models.loading", "the time and memory of bfc.load"),
+    "models others": ("any_model.__main__", "models that others wrote, quantized with no edit"),
     "quality": ("quality.divergence", "divergence against size, beside llama.cpp"),
     "quality gguf": ("quality.gguf_divergence", "one GGUF file, run by us and by llama.cpp"),
     "quality calibration": ("quality.calibration_cost", "the time and memory of calibration"),

@@ -20,6 +20,10 @@ ROOT = Path(__file__).parents[1]
 FOLDER = Path("docs/benchmarks")
 WRITE_HELP = "put the figures in the docs"
 RESUME_HELP = "with --write: keep what the last such run saved in build/, and time only the rest"
+JIT, OURS = "jax.jit", "accelerate"
+CAP = 4  # on a ratio in a mean, so that no one program carries it
+# By name. Each has a "kind" among `headline.TITLES`, and "seconds" for `OURS`, `JIT` and any peers.
+Programs = dict[str, dict[str, Any]]
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:
@@ -43,26 +47,39 @@ def holding(name: str) -> list[Path]:
     return found
 
 
-def _fill(page: Path, name: str, body: str) -> None:
-    if page.parent == ROOT / FOLDER:
-        body = body.replace(f"]({FOLDER.as_posix()}/", "](")
-    filled = _place(name).sub(lambda m: m[1] + body + m[2], page.read_text("utf-8"))
-    page.write_text(filled, "utf-8")
+def fill(name: str, text: str) -> None:
+    """Puts `text` in each place called `name`. Its links start at the repository's root."""
+    for page in holding(name):
+        body = text if page.parent == ROOT else text.replace(f"]({FOLDER.as_posix()}/", "](")
+        between = body.replace("\\", "\\\\")
+        filled = _place(name).sub(rf"\1\n{between}\n\n\2", page.read_text("utf-8"))
+        page.write_text(filled, "utf-8")
+
+
+def measured_on(facts: Mapping[str, str]) -> str:
+    return (
+        f"{facts['CPU']}, `{facts['Instruction set']}` kernels, jax {facts['JAX']}, {facts['Date']}"
+    )
 
 
 def publish(name: str, text: str, command: str, facts: Mapping[str, str] | None = None) -> None:
     """Puts `text` in each place called `name`, above a line that says how it was measured.
 
     `command` is what follows `python -m`. `facts` are those of `machine.describe` at the time of
-    the run, by default now. Links in `text` start at the repository's root.
+    the run, by default now.
     """
-    facts = facts or machine.describe()
-    source = (
-        f"{facts['CPU']}, `{facts['Instruction set']}` kernels, jax {facts['JAX']}, "
-        f"{facts['Date']}: `python -m {command}`"
-    )
-    for page in holding(name):
-        _fill(page, name, f"\n{text.strip()}\n\n<sub>{source}</sub>\n\n")
+    source = f"{measured_on(facts or machine.describe())}: `python -m {command}`"
+    fill(name, f"{text.strip()}\n\n<sub>{source}</sub>")
+
+
+def store(
+    name: str, programs: Programs, command: str, facts: Mapping[str, str] | None = None
+) -> None:
+    """Leaves the times behind the place `name` in a file, for `headline` to read."""
+    run = {"machine": facts or machine.describe(), "command": command, "programs": programs}
+    run = json.loads(json.dumps(run), parse_float=lambda number: float(f"{float(number):.4g}"))
+    file = ROOT / FOLDER / f"{re.sub('[ .]', '_', name)}.json"
+    file.write_text(json.dumps(run, indent=1) + "\n", "utf-8")
 
 
 def arguments(parser: argparse.ArgumentParser, name: str) -> argparse.Namespace:
@@ -74,13 +91,16 @@ def arguments(parser: argparse.ArgumentParser, name: str) -> argparse.Namespace:
     return found
 
 
-def show(arguments: argparse.Namespace, text: str) -> None:
+def show(arguments: argparse.Namespace, text: str, programs: Programs | None = None) -> None:
     """Prints that table, and publishes it if asked, with the options that were given."""
     print(text)
     if arguments.write:
         words = sys.orig_argv[sys.orig_argv.index("-m") + 1 :]
         # A file's folder means nothing to a reader.
-        publish(arguments.place, text, " ".join(Path(word).name for word in words))
+        command = " ".join(Path(word).name for word in words)
+        publish(arguments.place, text, command)
+        if programs:
+            store(arguments.place, programs, command)
 
 
 class Record(dict[str, Any]):

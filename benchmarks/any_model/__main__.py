@@ -1,14 +1,14 @@
-"""`make any-model`, or `python -m benchmarks.any_model [MODEL ...]`. It fails if a result is wrong.
+"""`make any-model`, or `python -m benchmarks models others [MODEL ...]`.
 
-Times and resident memory depend on the machine, so those are reported and fail nothing.
+It fails if a result is wrong. Times and resident memory depend on the machine, so those are
+reported and fail nothing.
 """
 
 import argparse
 import gc
 import importlib
 import os
-import subprocess
-import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +18,21 @@ import numpy as np
 
 import jax_biasfc as bfc
 
+from .. import pages
 from ..ops.memory import peak_growth
-from ..timing import paired
+from ..timing import new_process, paired
 from . import by_hand
 from .case import CONTEXT, TOKEN, Case
 
-MODELS = (
-    *("hugging_face", "keras_hub_llama", "gemma_package", "torchax_llama"),
-    *("linen", "nnx", "equinox"),
-)
-HEADER = """\
-| Model | MB | Read packed | Floats freed | Error | Time over by hand | Extra memory |
-|---|---|---|---|---|---|---|"""
+MODELS = {
+    "hugging_face": "Hugging Face's Flax GPT-2",
+    "keras_hub_llama": "keras-hub's Llama",
+    "gemma_package": "Gemma 3 of the `gemma` package",
+    "torchax_llama": "Hugging Face's PyTorch Llama, through torchax",
+    "linen": "Linen's layers",
+    "nnx": "NNX's layers",
+    "equinox": "Equinox's layers, with no cache",
+}
 LEAST_PACKED, MOST_ERROR = 0.99, 1e-4
 
 
@@ -52,7 +55,8 @@ def decoding(step: Any, weights: Any, cache: Callable[[], Any]) -> Callable[[], 
     return decode
 
 
-def check(name: str, seconds: float, explains: bool) -> bool:
+def check(name: str, seconds: float, explains: bool) -> tuple[dict[str, str], bool]:
+    """The model's row of the table, and whether its results are right."""
     case: Case = importlib.import_module(f"{__package__}.{name}").case()
     structure: Any
     floats, structure = jax.tree.flatten(jax.device_put(case.floats))
@@ -85,17 +89,16 @@ def check(name: str, seconds: float, explains: bool) -> bool:
     shape = case.shape
     hand = decoding(by_hand.decoder(shape), by_hand.weights(shape), lambda: by_hand.cache(shape))
     our_time, hand_time = paired(ours, hand, seconds, repeats=CONTEXT)
-    cells = (
-        f"`{name}`",
-        f"{sum(sizes) / 1e6:.0f} to {stored / 1e6:.0f}",
-        f"{share:.1%}",
-        f"{min(freed / matrices, 1):.1%}",
-        f"{error:.0e}",
-        f"{our_time / hand_time:.2f} ({1e3 * our_time:.1f} ms)",
-        f"{max(grown - stored, 0) / 1e6:.0f} MB ({max(sizes) / 1e6:.0f})",
-    )
-    print(f"| {' | '.join(cells)} |", flush=True)
-    return bool(share >= LEAST_PACKED and freed >= packed and error <= MOST_ERROR)
+    cells = {
+        "Model": MODELS[name],
+        "MB": f"{sum(sizes) / 1e6:.0f} to {stored / 1e6:.0f}",
+        "Read packed": f"{share:.1%}",
+        "Floats freed": f"{min(freed / matrices, 1):.1%}",
+        "Error": f"{error:.0e}",
+        "Time over by hand": f"{our_time / hand_time:.2f} ({1e3 * our_time:.1f} ms)",
+        "Extra memory": f"{max(grown - stored, 0) / 1e6:.0f} MB ({max(sizes) / 1e6:.0f})",
+    }
+    return cells, bool(share >= LEAST_PACKED and freed >= packed and error <= MOST_ERROR)
 
 
 def main() -> None:
@@ -103,19 +106,25 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each model")
     parser.add_argument("--explain", action="store_true", help="print each model's products")
-    args = parser.parse_args()
+    args = pages.arguments(parser, "models that others wrote")
     if unknown := set(args.models) - set(MODELS):
         parser.error(f"there is no model {min(unknown)}")
+    if args.write and args.models:
+        parser.error("--write publishes every model, so it takes no names")
     os.environ["USE_TF"] = "0"  # `gemma` needs TensorFlow, and `transformers` would import it too.
-    if len(args.models) == 1:
-        sys.exit(not check(args.models[0], args.seconds, args.explain))
-    print(HEADER, flush=True)
-    # A process for each, as these libraries change JAX's settings and each other's.
-    command = [sys.executable, "-m", __package__, f"--seconds={args.seconds}"]
-    command += ["--explain"] * args.explain
-    failed = [m for m in args.models or MODELS if subprocess.run([*command, m]).returncode]
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
-
-
-if __name__ == "__main__":
-    main()
+    rows, failed = [], []
+    for name in args.models or MODELS:
+        print(f"Checking {name}", flush=True)
+        try:
+            # A process for each, as these libraries change JAX's settings and each other's.
+            with new_process() as process:
+                row, is_right = process.submit(check, name, args.seconds, args.explain).result()
+            rows.append(row)
+        except Exception:  # The other models are still worth checking.
+            traceback.print_exc()
+            is_right = False
+        failed += [name] * (not is_right)
+    args.write &= not failed
+    pages.show(args, pages.table(rows) if rows else "")
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}")

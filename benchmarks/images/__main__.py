@@ -19,12 +19,13 @@ import numpy as np
 import jax_biasfc as bfc
 
 from .. import pages
+from ..pages import JIT, OURS
 from ..programs.measure import compare
 from ..timing import add_rounds, clock, in_turns, process, usage
 from . import models, peers
 
 PLACE = "images"
-JIT, OURS, INT8 = "jax.jit", "accelerate", "int8"
+INT8 = "int8"
 PEERS = (peers.ONNX, peers.TORCH)
 TURN_SECONDS = 0.15
 TOLERANCE = 1e-3  # Of the relative norm.
@@ -122,7 +123,9 @@ def main() -> None:
             record[key := f"{name} {batch}"] = measure(name, model, batch, arguments.rounds)
             record.save()
             print(*row(key, record[key]).values(), flush=True)
-    pages.show(arguments, "\n" + text({key: record[key] for key in keys}))
+    floats = {key: {s: record[key]["seconds"][s] for s in (OURS, JIT, *PEERS)} for key in keys}
+    stored = {key: {"kind": "images", "seconds": seconds} for key, seconds in floats.items()}
+    pages.show(arguments, "\n" + text({key: record[key] for key in keys}), stored)
 
 
 if __name__ == "__main__":

@@ -119,7 +119,9 @@ def _seconds(side: Side, shape: tuple[int, int]) -> float:
     return steady(lambda: [model(*arrays)])
 
 
-def _rows(shape: tuple[int, int], rounds: int) -> list[dict[str, str]]:
+def _rows(shape: tuple[int, int], rounds: int, stored: pages.Programs) -> list[dict[str, str]]:
+    """The table's rows for this shape. It adds their times to `stored`."""
+
     def in_its_process(fun: Callable[..., Any], side: Side) -> Any:
         return process(str(side)).submit(fun, side, shape).result()
 
@@ -133,9 +135,12 @@ def _rows(shape: tuple[int, int], rounds: int) -> list[dict[str, str]]:
 
     def row(quantized: bool) -> dict[str, str]:
         ours, theirs, plain = Side(OURS, quantized), Side(ORT, quantized), Side(PLAIN, False)
+        tokens, weights = "{} x {}".format(*shape), "8 bits" if quantized else "float32"
+        times = {pages.OURS: seconds[ours], pages.JIT: seconds[plain], ORT: seconds[theirs]}
+        stored[f"{tokens}, {weights}"] = {"kind": "encoder", "seconds": times}
         return {
-            "Tokens": "{} x {}".format(*shape),
-            "Weights": "8 bits" if quantized else "float32",
+            "Tokens": tokens,
+            "Weights": weights,
             "Ours, ms": f"{seconds[ours] * 1e3:.1f}",
             f"Over {ORT}": f"{seconds[theirs] / seconds[ours]:.2f}",
             "Over plain JAX": f"{seconds[plain] / seconds[ours]:.2f}",
@@ -150,5 +155,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_rounds(parser)
     arguments = pages.arguments(parser, "encoder")
-    rows = [row for shape in SHAPES for row in _rows(shape, arguments.rounds)]
-    pages.show(arguments, pages.table(rows))
+    stored: pages.Programs = {}
+    rows = [row for shape in SHAPES for row in _rows(shape, arguments.rounds, stored)]
+    pages.show(arguments, pages.table(rows), stored)

@@ -23,12 +23,13 @@ from examples.gpt2 import Params
 
 from .. import machine, pages
 from ..timing import paired
-from .decoders import FORMATS, Model, race
+from .decoders import FLOATS, FORMATS, Model, race
 
 # The batch, and the tokens in a step.
 CASES = {"batch-1": (1, 1), "batch-8": (8, 1), "prompt-128": (1, 128)}
 TITLES = {"batch-1": "batch 1", "batch-8": "batch 8", "prompt-128": "a prompt of 128 tokens"}
 SUITES = ("gpt2", "perplexity", "llama", "training")  # Each has a place in the docs.
+RACES = {"gpt2": ("GPT-2", list(CASES)), "llama": ("Llama-style", ["batch-1"])}  # title, cases
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = llama.Config(kv_heads=3, frequencies=tuple(llama.frequencies(1e5, 64).tolist()))
 
@@ -120,15 +121,18 @@ def _rises(perplexities: dict[str, tuple[int, float]]) -> dict[str, str]:
     return {w: f"{p / exact - 1:+.1%}" * (w != "float32") for w, (_, p) in perplexities.items()}
 
 
-def _summary(rates: dict[str, float], perplexities: dict[str, tuple[int, float]]) -> str:
-    title = "GPT-2, decoding at batch 1"
-    speeds = {weights: f"{rates[weights] / rates['plain']:.1f}x" for weights in FORMATS}
-    return pages.table(
-        [
-            {title: "Tokens a second, over the fastest plain JAX"} | speeds,
-            {title: "Perplexity, over float32"} | _rises(perplexities),
-        ]
-    )
+def _times(cases: dict[str, dict[str, float]]) -> pages.Programs:
+    """Seconds for a token. The best plain JAX has float weights, whatever ours are."""
+    return {
+        f"{case}, {weights}{suffix}": {
+            "kind": "language" if weights in FLOATS else "quantized language",
+            "seconds": {pages.OURS: 1 / rates[weights + suffix], pages.JIT: 1 / rates["plain"]},
+        }
+        for case, rates in cases.items()
+        for weights in FORMATS
+        for suffix in ("", ", scanned")
+        if weights + suffix in rates
+    }
 
 
 class Suites:
@@ -164,10 +168,12 @@ class Suites:
 
         return self._part(name := f"{suite}, {case}", measure)
 
+    def _races(self, suite: str) -> dict[str, Any]:
+        return {case: self._race(suite, case) for case in self.arguments.cases or RACES[suite][1]}
+
     def text(self, suite: str) -> str:
-        if suite in ("gpt2", "llama"):
-            title, cases = ("GPT-2", CASES) if suite == "gpt2" else ("Llama-style", ["batch-1"])
-            return _speeds(title, {c: self._race(suite, c) for c in self.arguments.cases or cases})
+        if suite in RACES:
+            return _speeds(RACES[suite][0], self._races(suite))
         if suite == "training":
             rows = [
                 {"Weights": weights} | {tokens: f"{ratio:.2f}" for tokens, ratio in row.items()}
@@ -185,9 +191,8 @@ class Suites:
     def publish(self, suite: str, text: str) -> None:
         command, facts = "benchmarks models --write", self.record["facts"]
         pages.publish(suite, text, command, facts)
-        parts = [self.record.get(name) for name in ("gpt2, batch-1", "perplexity")]
-        if parts[0] and parts[1]:
-            pages.publish("gpt2 summary", _summary(parts[0], parts[1]), command, facts)
+        if suite in RACES:
+            pages.store(suite, _times(self._races(suite)), command, facts)
 
 
 def _arguments() -> argparse.Namespace:

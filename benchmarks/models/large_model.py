@@ -107,4 +107,4 @@ def main() -> None:
     add_rounds(parser)
     arguments = pages.arguments(parser, "large model")
     results = llama_cpp.compare(files(arguments.folder), CASES, arguments.rounds)
-    pages.show(arguments, llama_cpp.text(results))
+    pages.show(arguments, llama_cpp.text(results), llama_cpp.times(results))

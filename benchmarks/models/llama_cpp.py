@@ -2,7 +2,7 @@
 
 Run `python -m benchmarks models llama-cpp FILE...` from the repository root on an idle machine,
 with one model's files. It needs the llama extra, and llama.cpp's programs on the PATH, built for
-this CPU. With `--write` it also draws the README's plot, with matplotlib.
+this CPU. With `--write` it also draws a plot, with matplotlib.
 """
 
 import argparse
@@ -175,7 +175,7 @@ def _rate(rate: float) -> str:
 
 def text(results: list[Result]) -> str:
     """A table with a column for each file, and how to read it."""
-    header = _title(results), "Our blocks", *(result.kind for result in results)
+    header = _title(results), "Layers", *(result.kind for result in results)
 
     def row(name: str, blocks: str, cells: Iterable[str]) -> dict[str, str]:
         return dict(zip(header, (name, blocks, *cells), strict=True))
@@ -199,6 +199,19 @@ def text(results: list[Result]) -> str:
         f"second of each. The shares are those of the first case. llama.cpp was built for "
         f"{', '.join(results[0].instructions)}."
     )
+
+
+def times(results: list[Result]) -> pages.Programs:
+    """Seconds for a token. Unrolled and scanned layers each count as a program."""
+    return {
+        f"{result.model} {result.kind}, {case}, {layers}": {
+            "kind": "language" if result.kind in ("F32", "F16", "BF16") else "quantized language",
+            "seconds": {pages.OURS: 1 / getattr(rates, layers), "llama.cpp": 1 / rates.theirs},
+        }
+        for result in results
+        for case, rates in result.rates.items()
+        for layers in ("unrolled", "scanned")
+    }
 
 
 def plot(results: list[Result], path: Path) -> None:
@@ -247,4 +260,4 @@ def main() -> None:
     if arguments.write:
         plot(results, pages.ROOT / PLOT)
         image = f"![Tokens a second beside llama.cpp, as in the table below]({PLOT.as_posix()})\n\n"
-    pages.show(arguments, image + text(results))
+    pages.show(arguments, image + text(results), times(results))

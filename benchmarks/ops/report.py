@@ -56,7 +56,7 @@ def summaries(cells: Sequence[Cell]) -> list[dict[str, str]]:
 
 
 def write(cells: Sequence[Cell], facts: dict[str, str]) -> None:
-    """Writes the page of this instruction set, and the README's summary of it."""
+    """Writes the page of this instruction set, and its summary."""
     page = pages.FOLDER / f"{facts['Instruction set']}.md"
     plot = page.with_suffix(".png")
     timings = [cell for cell in cells if isinstance(cell, Timing)]

@@ -4,21 +4,18 @@ Run it from the repository root on an idle machine. It takes a few minutes.
 """
 
 import argparse
-import json
 import traceback
 from dataclasses import asdict
 from fnmatch import fnmatchcase
-from typing import Any
 
 import jax
 
-from .. import machine, pages
+from .. import pages
 from . import report
 from .catalog import PROGRAMS
 from .measure import Result, measure
 
 PLACE = "programs"
-DATA = pages.ROOT / pages.FOLDER / "programs.json"
 
 
 def _selected(glob: str) -> list[str]:
@@ -43,12 +40,6 @@ def _arguments() -> argparse.Namespace:
     if arguments.write and (arguments.only or arguments.no_torch or arguments.check):
         parser.error("--write publishes the whole suite, so it takes only --runs")
     return arguments
-
-
-def _store(results: report.Results, facts: dict[str, Any]) -> None:
-    text = json.dumps(facts | {"programs": {name: asdict(r) for name, r in results.items()}})
-    rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.4g}"))
-    DATA.write_text(json.dumps(rounded, indent=1) + "\n")
 
 
 def main() -> None:
@@ -80,9 +71,8 @@ def main() -> None:
     timed = [] if arguments.check else [name for name in runs if name not in failed]
     results = {name: report.middle(runs[name]) for name in timed}
     arguments.write &= not failed
-    pages.show(arguments, "\n" + report.text(results, skipped))
-    if arguments.write:
-        _store(results, {"machine": machine.describe(), "runs": arguments.runs, "skipped": skipped})
+    stored = {name: {"kind": PROGRAMS[name].kind} | asdict(r) for name, r in results.items()}
+    pages.show(arguments, "\n" + report.text(results, skipped), stored)
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")
 

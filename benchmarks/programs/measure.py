@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from jax.extend.backend import get_backend
 
+from ..pages import JIT, OURS
 from ..timing import Usage, clock, in_turns, process, usage
 from .catalog import Program
 from .twins import process as twins
 from .work import map_arrays
 
-JIT, OURS, TORCH = "jax.jit", "accelerate", "PyTorch"
+TORCH = "PyTorch"
 # A training step gives its loss, so the later calls show that the updates agree as well.
 CHECKED_CALLS = 3
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2, "float64": 1e-8}  # Of the relative norm.

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean, median
 
 from .. import pages
+from ..pages import CAP
 from .catalog import KINDS, PROGRAMS
 from .measure import JIT, OURS, TORCH, Result
 
-CAP = 4  # So that no one program carries a mean.
 MEANS, WORST = {JIT: 1.5, TORCH: 1.3}, {JIT: 0.95, TORCH: 0.9}
 FIRST_CALL = 1.25
 TEMPORARIES, SPARE_BYTES = 1.1, 8e6

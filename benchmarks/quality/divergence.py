@@ -203,6 +203,27 @@ def table(rows: list[Row]) -> str:
     return pages.table([cells(row) for row in rows])
 
 
+def summary(rows: list[Row]) -> str:
+    """Each of ours beside llama.cpp's best file of its size, calibrated alike. It may be empty."""
+    cells = []
+    for row in sorted(rows, key=lambda row: (not row["calibrated"], row["MB"])):
+        peers = [
+            r for r in rows if (r["tool"], r["calibrated"]) == ("llama.cpp", row["calibrated"])
+        ]
+        peers = [peer for peer in peers if abs(peer["MB"] / row["MB"] - 1) < 0.01]
+        if peers and row["tool"] != "llama.cpp":
+            best = min(peers, key=lambda peer: peer["manual"]["divergence"])
+            ours, theirs = (
+                f"{r['manual']['divergence']:.3f} / {r['licence']['divergence']:.3f}"
+                for r in (row, best)
+            )
+            cells.append(
+                {"MB": f"{row['MB']:.0f}", "Calibrated": "yes" if row["calibrated"] else "no"}
+                | {"Our KL": ours, "llama.cpp's KL": theirs, "Its format": f"`{best['format']}`"}
+            )
+    return pages.table(cells) if cells else ""
+
+
 def stored(name: str, row: Row, key: Callable[[Row], Any]) -> list[Row]:
     """The rows that are stored under `name`, once `row` has replaced any with the same key."""
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
@@ -218,6 +239,8 @@ def record(model: str, row: Row) -> None:
     if any(row["tool"] == "llama.cpp" for row in rows):
         command += " --llama-cpp FOLDER --gguf FILE"
     pages.publish(f"quality of {model}", table(rows), command)
+    if model == SMOL and (text := summary(rows)):
+        pages.publish("quality summary", text, command)
 
 
 def main() -> None:
