@@ -1,6 +1,6 @@
 """Stream text from GPT-2, with its weights in float32, bf16, int8 or int4.
 
-    pip install 'jax_biasfc[gpt2]'
+    pip install '.[gpt2]'
     python examples/gpt2.py --weights int8 "The kernel reads each weight once, so"
 
 The model is plain JAX. `compile_step` holds the one line that speeds it up.

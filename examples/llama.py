@@ -1,6 +1,6 @@
 """Stream text from a Llama-family model: Llama, Mistral, SmolLM2, Qwen2 or Qwen3.
 
-    pip install 'jax_biasfc[llama]'
+    pip install '.[llama]'
     python examples/llama.py --model HuggingFaceTB/SmolLM2-135M-Instruct "Gravity is"
     python examples/llama.py --model model-Q4_K_M.gguf "Gravity is"
 

@@ -1,6 +1,6 @@
 """Classify pictures with a ResNet, with its weights in float32, int8 or int4.
 
-    pip install 'jax_biasfc[resnet]'
+    pip install '.[resnet]'
     python examples/resnet.py --weights int8 picture.jpg
 
 The model is plain JAX, with its channels first as PyTorch stored it. `prepare` holds the lines

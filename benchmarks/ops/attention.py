@@ -141,12 +141,15 @@ def _race(case: Case, has_gradient: bool, rounds: int) -> tuple[float, float, in
 
 
 def sequences(arguments: argparse.Namespace) -> Iterator[Row]:
+    """It leaves the times in `arguments.times`."""
     ratios: dict[str, list[float]] = {"Forward": [], "Forward and backward": []}
     for case in (case for case in CASES if case.length <= arguments.longest):
         row = {"Mask": case.mask, "Batch": str(case.batch), "Length": f"{case.length:,}"}
         row |= {"Heads": f"{case.heads} / {case.kv_heads}", "Width": str(case.width)}
         for name, found in ratios.items():
             ours, theirs, temporaries = _race(case, name != "Forward", arguments.rounds)
+            seconds = {pages.OURS: ours, "PyTorch": theirs}
+            arguments.times[f"{case}, {name}"] = {"kind": "attention", "seconds": seconds}
             found.append(theirs / ours)
             row[name] = f"{found[-1]:.2f} ({1e3 * ours:.1f} ms)"
         yield row | {"Temporaries, MB": f"{temporaries / 1e6:.2f}"}
@@ -234,4 +237,5 @@ def main() -> None:
     parser.add_argument("--longest", type=int, default=max(case.length for case in CASES))
     timing.add_rounds(parser)
     arguments = pages.arguments(parser, f"attention {parser.parse_known_args()[0].suite}")
-    pages.show(arguments, pages.table(list(suites[arguments.suite](arguments))))
+    arguments.times = {}
+    pages.show(arguments, pages.table(list(suites[arguments.suite](arguments))), arguments.times)
