@@ -100,10 +100,10 @@ PROGRAMS = {
         "training", "linen.train_transformer", 256, 4, dtype=BF16
     ),
     "train-cnn-64": Program("training", "convolutions.train", "plain", 64),
-    "train-cnn-64-scan": Program("training", "convolutions.train", "plain", 64, scanned=True),
+    "train-cnn-16-scan": Program("training", "convolutions.train", "plain", 16, scanned=True),
     "train-depthwise-64": Program("training", "convolutions.train", "depthwise", 64),
-    "train-depthwise-64-scan": Program(
-        "training", "convolutions.train", "depthwise", 64, scanned=True
+    "train-depthwise-16-scan": Program(
+        "training", "convolutions.train", "depthwise", 16, scanned=True
     ),
     "fit-mlp-256x64": Program("training", "keras.fit_mlp", 256, 64),
     "fit-lstm-128x32": Program("training", "keras.fit_lstm", 128, 32),

@@ -8,7 +8,8 @@ import optax
 
 from .work import LEARNING_RATE, Random, Twin, Work
 
-WIDTHS, SCANNED_STEPS = (32, 64, 128), 4
+# Inside a scan, `jax.jit` takes seconds for even a few steps.
+WIDTHS, SCANNED_STEPS = (32, 64, 128), 2
 
 
 class Plain(nn.Module):
