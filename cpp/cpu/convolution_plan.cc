@@ -21,6 +21,7 @@ constexpr double kStagingCost = 4, kTaskCost = 2000;
 
 // A task of a gradient keeps about this many rows of sums in L2.
 constexpr int64_t kGradientRows = 640;
+constexpr int64_t kLineFloats = 16;  // Its channels are whole cache lines.
 // Slices are made until there are this many tasks, which gives 64 threads an even share. But each
 // slice has sums of its own, which take memory, and as long to add up as a few dozen pixels.
 constexpr int64_t kGradientTasks = 192, kFewestSlicePixels = 512, kMaxPartialBytes = 4 << 20;
@@ -124,8 +125,8 @@ GradientPlan PlanWeightGradient(const Windows& p, const WindowKernels& kernels, 
   GradientPlan plan = {};
   plan.groups = is_depthwise ? 1 : p.groups;
   plan.strips = StripsOf(p, kernels.lanes, kernels.tile_vectors);
-  // Whole cache lines of channels.
-  plan.channels = Min(p.channels, Max(kGradientRows / Taps(p) / 16 * 16, 16));
+  plan.channels =
+      Min(p.channels, Max(kGradientRows / Taps(p) / kLineFloats * kLineFloats, kLineFloats));
   plan.channel_tasks = CeilDiv(p.channels, plan.channels);
   plan.box = BoxWithin(p, Min(StripSteps(kernels) * 5 / 4, kMaxStripSteps),
                        is_depthwise ? plan.strips.At(0).count : plan.channels, kMaxStagedBytes / 2);
@@ -137,7 +138,14 @@ GradientPlan PlanWeightGradient(const Windows& p, const WindowKernels& kernels, 
   // An even number shares well between two threads.
   plan.slices = Max(most - most % 2, 1);
   plan.tasks = plan.slices * in_slice;
-  plan.threads = Min(ThreadsOf(p, available), plan.tasks);
+  // Fewer channels in a task change no sum, but g is then packed more often.
+  const int threads = ThreadsOf(p, available);
+  while (plan.tasks < 2 * threads && plan.channels > kLineFloats) {
+    plan.channels = RoundUp(plan.channels / 2, kLineFloats);
+    plan.tasks /= plan.channel_tasks, plan.channel_tasks = CeilDiv(p.channels, plan.channels);
+    plan.tasks *= plan.channel_tasks;
+  }
+  plan.threads = Min(threads, plan.tasks);
   return plan;
 }
 

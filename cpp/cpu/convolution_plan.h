@@ -46,7 +46,7 @@ struct ConvolutionPlan {
 ConvolutionPlan PlanConvolution(const Windows& p, const WindowKernels&, int available);
 
 // A task is one strip, for some channels of one group, summed over one slice of the boxes. Slices
-// are added in order at the end. Nothing but `threads` depends on how many threads there are.
+// are added in order at the end. Neither they nor the boxes depend on the number of threads.
 struct GradientPlan {
   PerAxis box;
   int64_t groups;

@@ -47,7 +47,7 @@ inline int CheckConvolutionPlans(const Kernels& kernels, int threads) {
       if (images == 1) continue;
       const GradientPlan many = PlanWeightGradient(p, windows, threads);
       const GradientPlan one = PlanWeightGradient(p, windows, 1);
-      // Its tasks are fixed by the shapes, so they cannot be fitted to the threads.
+      // Its slices are fixed by the shapes, so its tasks fit the threads less well.
       check("a gradient", many, many.slices == one.slices && many.box == one.box, 2);
     }
   }
