@@ -45,7 +45,7 @@ def image_model(stem: Array, blocks: list[tuple[Array, Array]], images: Array) -
 
 def race(name: str, fun: Callable[..., Any], *args: Any) -> None:
     """Checks that both sides agree, and prints their median times. They take turns."""
-    sides = [jax.jit(fun), bfc.accelerate(fun)]
+    sides: list[Callable[..., Any]] = [jax.jit(fun), bfc.accelerate(fun)]
     expected, result = (jax.tree.leaves(side(*args)) for side in sides)
     for want, got in zip(expected, result, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
@@ -72,4 +72,4 @@ def run() -> None:
     stem = normal(3, 3, 3, CHANNELS[0], inputs=27)
     blocks = [(normal(3, 3, 1, c, inputs=9), normal(1, 1, c, 2 * c, inputs=c)) for c in CHANNELS]
     race("An image model", image_model, stem, blocks, normal(1, SIDE, SIDE, 3))
-    print()
+    print("\nXLA is at its slowest on such depthwise layers. The README has other programs.\n")

@@ -253,7 +253,8 @@ def main() -> None:
     arguments = pages.arguments(parser, "llama.cpp")
     if arguments.long:
         arguments.place += " long"
-        return pages.show(arguments, text(compare(arguments.files, LONG_CASES, arguments.rounds)))
+        results = compare(arguments.files, LONG_CASES, arguments.rounds)
+        return pages.show(arguments, text(results), times(results))
     if arguments.write and not importlib.util.find_spec("matplotlib"):
         parser.error("--write draws a plot, so it needs matplotlib")
     results, image = compare(arguments.files, CASES, arguments.rounds), ""
