@@ -13,6 +13,7 @@ from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._rewrite.notes import Notes
 from jax_biasfc._rewrite.report import Explanation
 from jax_biasfc._rewrite.walker import Walker
+from jax_biasfc._runtime import exporting
 
 
 def _argument_names(fun: Callable[..., Any], count: int) -> list[str]:
@@ -66,9 +67,10 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanatio
     """
     if inspect.ismethod(fun) and isinstance(fun.__func__, Accelerated):
         fun, args = fun.__func__, (fun.__self__, *args)
-    as_arrays, fuse = False, True
+    options = {}
     if isinstance(fun, Accelerated):
-        as_arrays, fuse, fun = fun._options["as_arrays"], fun._options["fuse"], fun.__wrapped__
+        options, fun = fun._options, fun.__wrapped__
+    as_arrays, fuse = options.get("as_arrays", False), options.get("fuse", True)
     function, head = unbound("explain", fun)
     skeleton, arrays, _ = arguments.split(((*head, *args), kwargs), as_arrays)
     names = [""] * len(head) + _argument_names(fun, len(args))
@@ -76,7 +78,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanatio
     walker = Walker(notes := Notes(), fuse=fuse, paths=_paths(named, as_arrays))
     before = is_explaining.set(True)
     try:
-        rewritten = jax.make_jaxpr(lambda given: run(walker, function, skeleton, given)[1:])(arrays)
+        with exporting.keeps_kernels(options.get("export_kernels", False)):
+            traced = jax.make_jaxpr(lambda given: run(walker, function, skeleton, given)[1:])
+            return notes.explanation(traced(arrays), fuse)
     finally:
         is_explaining.reset(before)
-    return notes.explanation(rewritten, fuse)

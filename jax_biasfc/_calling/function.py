@@ -22,6 +22,7 @@ from jax_biasfc._calling.tracing import Outputs, Trace
 from jax_biasfc._formats.weights import NO_ARRAY, QuantizedWeights
 from jax_biasfc._rewrite import graph, sources
 from jax_biasfc._rewrite.walker import Walker
+from jax_biasfc._runtime import exporting
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
@@ -79,8 +80,13 @@ def _rewritten(
     *,
     as_arrays: bool,
     fuse: bool,
+    export_kernels: bool,
 ) -> Any:
     """One call of `accelerate(fun)`, with nothing cached."""
+    if export_kernels:
+        with exporting.keeps_kernels(True):
+            options = {"as_arrays": as_arrays, "fuse": fuse, "export_kernels": False}
+            return _rewritten(fun, args, kwargs, tracer, **options)
     skeleton, arrays, objects = arguments.split((args, kwargs), as_arrays)
     if not tracing.is_debugging(arrays):
         try:
@@ -212,7 +218,11 @@ class _Rejitted(Accelerated[_P, _Result]):
 
 
 def accelerate(
-    fun: Callable[_P, _Result], *, as_arrays: bool = False, fuse: bool = True
+    fun: Callable[_P, _Result],
+    *,
+    as_arrays: bool = False,
+    fuse: bool = True,
+    export_kernels: bool = False,
 ) -> Accelerated[_P, _Result]:
     """The same function, with its dense products sent through `fc` where that is faster.
 
@@ -230,8 +240,12 @@ def accelerate(
 
     With `fuse=False` each product runs alone, as a call of `fc` would, and XLA does all other work,
     convolutions and attention included.
+
+    With `export_kernels`, `jax.export` keeps the kernels of products and convolutions, also for
+    symbolic sizes. Export with `disabled_checks=export_checks()`. The program then needs
+    `import jax_biasfc` to run.
     """
-    given = {"as_arrays": as_arrays, "fuse": fuse}
+    given = {"as_arrays": as_arrays, "fuse": fuse, "export_kernels": export_kernels}
     options = {name: checks.flag("accelerate", name, value) for name, value in given.items()}
     is_jitted = private_names.is_jitted(fun.__func__ if inspect.ismethod(fun) else fun)
     return (_Rejitted if is_jitted else Accelerated)(fun, options)

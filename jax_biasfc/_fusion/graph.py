@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax_biasfc._base import call_eqns, equations, jax_compat
 from jax_biasfc._fusion import roles
 from jax_biasfc._fusion.roles import Role
+from jax_biasfc._runtime import exporting, ffi
 
 _Operand = TypeVar("_Operand")
 
@@ -35,7 +36,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return int(self.aval.size * self.aval.dtype.itemsize)
+        return int(exporting.typical(self.aval).size * self.aval.dtype.itemsize)
 
     @property
     def sources(self) -> tuple["Value", ...]:
@@ -77,6 +78,12 @@ class Node:
     def link(self, operands: Iterable[Value]) -> None:
         self.operands = list(operands)
         self.sources = tuple(dict.fromkeys(s for value in self.operands for s in value.sources))
+
+    @property
+    def target(self) -> str:
+        """Our name for its custom call, or nothing if it makes none of ours."""
+        is_call = self.kind == "ffi_call"
+        return ffi.target_of(equations.custom_call(self.eqn).target) if is_call else ""
 
     @property
     def is_product(self) -> bool:
@@ -138,6 +145,7 @@ class Graph:
         self.results: list[Value] = []
         self.parts: list[Part] = []  # `partition` sets these.
         self.holder: tuple[Graph, Node] | None = None  # of a body: the node, and its graph
+        self.is_exported = False  # If so, it has no chains, and only calls that are stored.
         self.is_program = False  # whether it is the outermost function of what is compiled
         self.is_improved = False  # If not, the function is run as it was written.
         self._serials = itertools.count()

@@ -18,12 +18,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_biasfc._base import equations, jax_compat
-from jax_biasfc._fusion import emit, partition, passes, roles
+from jax_biasfc._fusion import emit, exported, partition, passes, roles
 from jax_biasfc._fusion.estimates import Setting
 from jax_biasfc._fusion.graph import Graph, mark_p
 from jax_biasfc._primitive.op import op_p
 from jax_biasfc._primitive.shortcut import shortcut_p
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import exporting, policy
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class Region:
     """Holds the jaxpr where JAX neither prints nor searches it a second time."""
 
     jaxpr: Jaxpr
+    keeps_kernels: bool = dataclasses.field(default_factory=exporting.is_keeping_kernels)
 
     def __call__(self, *arrays: Any) -> list[Array]:
         return core.jaxpr_as_fun(ClosedJaxpr(self.jaxpr, ()))(*arrays)
@@ -43,8 +44,11 @@ def _plain(*values: Any, region: Region) -> list[Any]:
     return list(values[len(region.jaxpr.invars) :])
 
 
-def _is_ordinary(jaxpr: Jaxpr) -> bool:
-    """Whether computing it twice is harmless, and its arrays have fixed shapes and no mesh."""
+def _is_ordinary(jaxpr: Jaxpr, may_vary: bool) -> bool:
+    """Whether computing it twice is harmless, and its arrays have no mesh.
+
+    Their shapes must be fixed too, unless they `may_vary`.
+    """
     for eqn in jaxpr.eqns:
         for inner in (eqn, *equations.equations_inside(eqn)):
             is_shared = inner.primitive.name == "shard_map" or equations.is_collective(inner)
@@ -56,7 +60,7 @@ def _is_ordinary(jaxpr: Jaxpr) -> bool:
     return all(
         isinstance(aval, jax.core.ShapedArray)
         and aval.sharding.mesh.empty
-        and all(isinstance(size, int) for size in aval.shape)
+        and (may_vary or not exporting.is_symbolic(aval))
         for aval in {var.aval for var in variables}
     )
 
@@ -73,7 +77,7 @@ def why_not(jaxpr: Jaxpr) -> str:
     """Why the function gets no mark, for `explain`. Empty if it gets one."""
     if not policy.may_chain():
         return "only a program for one CPU device is fused"
-    if not _is_ordinary(jaxpr):
+    if not _is_ordinary(jaxpr, exporting.is_keeping_kernels()):
         return "a function with effects, a mesh or symbolic shapes is not fused"
     return "" if _holds_product(jaxpr) else "it has no product"
 
@@ -124,9 +128,9 @@ def _batch(values: Sequence[Array], dims: Sequence[Any], *, region: Region) -> A
     except ValueError:  # A loop around the mark may map other values than the function does.
         return _plain(*values, region=region), placed
     jaxpr, consts = jax_compat.constants_first(mapped)
-    if not _is_ordinary(jaxpr):
+    if not _is_ordinary(jaxpr, region.keeps_kernels):
         return _plain(*values, region=region), placed
-    return mark_p.bind(*consts, *values, region=Region(jaxpr)), placed
+    return mark_p.bind(*consts, *values, region=Region(jaxpr, region.keeps_kernels)), placed
 
 
 def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
@@ -135,7 +139,7 @@ def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn 
     smaller = eqn.replace(
         invars=list(itertools.compress(eqn.invars, kept)),
         outvars=list(itertools.compress(eqn.outvars, used)),
-        params={"region": Region(jaxpr)},
+        params={"region": dataclasses.replace(eqn.params["region"], jaxpr=jaxpr)},
     )
     return kept, smaller if any(used) else None
 
@@ -157,16 +161,22 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: Region) 
     module, count = ctx.module_context, len(region.jaxpr.invars)
     context = module.axis_context
     is_alone = isinstance(context, mlir.ShardingContext) and context.num_devices == 1
-    # An exported program must run without this library.
-    if not is_alone or module.lowering_parameters.for_export:
+    is_exported = module.lowering_parameters.for_export
+    # Unless the user has said otherwise, an exported program must run without this library.
+    if not is_alone or (is_exported and not region.keeps_kernels):
         return values[count:]
-    if not (graph := planned(region.jaxpr, jax_compat.is_lowering_main())).is_improved:
+    if is_exported:
+        graph = exported.planned(region.jaxpr)
+    else:
+        graph = planned(region.jaxpr, jax_compat.is_lowering_main())
+    if not graph.is_improved:
         return values[count:]
 
+    setting = Setting(streams=False, is_brief=False) if is_exported else Setting.of(graph)
     donors = _donors(values[:count], ctx.avals_in[:count], ctx.avals_out)
 
     def chained(*arrays: Array) -> list[Array]:
-        return emit.run(graph, arrays, Setting.of(graph), donors)
+        return emit.run(graph, arrays, setting, donors)
 
     return mlir.lower_fun(chained)(ctx.replace(avals_in=ctx.avals_in[:count]), *values[:count])
 

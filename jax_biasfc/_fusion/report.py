@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jax_biasfc._base import dot_eqns, equations
-from jax_biasfc._fusion import estimates, mark, roles
+from jax_biasfc._base import dot_eqns, jax_compat
+from jax_biasfc._fusion import exported, mark, roles
 from jax_biasfc._fusion.graph import Graph, Node
 from jax_biasfc._fusion.roles import Role
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import exporting
 
 _TAG = "jax_biasfc_row_"
 
@@ -50,12 +50,8 @@ def tags(eqns: Iterable[JaxprEqn]) -> set[int]:
     return set(map(int, re.findall(rf"{_TAG}(\d+)", stacks)))
 
 
-def _target(node: Node) -> str:
-    return ffi.target_of(equations.custom_call(node.eqn).target) if node.kind == "ffi_call" else ""
-
-
 def _multiplies(node: Node) -> bool:
-    return node.kind in roles.PRODUCTS or bool(_target(node))
+    return node.kind in roles.PRODUCTS or bool(node.target)
 
 
 def _products_around(exp: Node, users: dict[Any, list[Node | None]]) -> Iterator[Node]:
@@ -77,13 +73,17 @@ def _note_passes(whole: Graph, found: Findings) -> None:
     for graph in whole.innermost_first():
         users = graph.users()
         for node in graph.nodes:
-            if _target(node).startswith("attention"):
+            if node.target.startswith("attention"):
                 found.attention.update(dict.fromkeys(tags(node.origins), ""))
             elif node.kind == "exp" and node.reason:
                 around = [eqn for other in _products_around(node, users) for eqn in other.origins]
                 found.attention.update(dict.fromkeys(tags(around), node.reason))
             elif node.kind in roles.PRODUCTS and node.reason:
                 found.refusals.update(dict.fromkeys(tags(node.origins), node.reason))
+
+
+def _count(number: Any, if_symbolic: int) -> int:
+    return if_symbolic if jax.export.is_symbolic_dim(number) else int(number)
 
 
 def _runs(
@@ -93,23 +93,29 @@ def _runs(
     for is_chain, nodes in graph.parts:
         chain = around or (f"chain {next(names['chain'])}" if is_chain else "")
         for node in nodes:
-            rounds = estimates.rounds(node) if node.kind == "scan" else 1
+            rounds = _count(jax_compat.scan(node.eqn).length, 1) if node.kind == "scan" else 1
             for body in node.bodies:
                 yield from _runs(body, names, repeats * rounds, chain * (node.role is Role.LOOP))
             if not _multiplies(node):
                 continue
-            call, target = chain, _target(node)
+            call, target = chain, node.target
             if not chain and target.startswith("attention"):
                 call = f"attention {next(names['attention'])}"
             count = dot_eqns.multiplications(node.eqn) if node.kind == "dot_general" else 0
             is_given = all(value.sources[0].maker is None for value in node.operands[1:2])
-            yield node, Run(bool(chain or target), call, node.reason, repeats, count, is_given)
+            yield (
+                node,
+                Run(bool(chain or target), call, node.reason, repeats, _count(count, 0), is_given),
+            )
 
 
 def findings(jaxpr: Jaxpr) -> Findings:
     """For a function that `mark.why_not` has nothing against."""
     found = Findings({}, {}, {})
-    graph = mark.planned(jaxpr, after_passes=lambda graph: _note_passes(graph, found))
+    # Only an export has symbolic shapes.
+    is_exported = any(exporting.is_symbolic(var.aval) for var in jaxpr.invars)
+    plan: Any = exported.planned if is_exported else mark.planned
+    graph = plan(jaxpr, after_passes=lambda graph: _note_passes(graph, found))
     for node, run in _runs(graph, collections.defaultdict(lambda: itertools.count(1))):
         for tag in tags(node.origins):
             found.runs.setdefault(tag, []).append(run)

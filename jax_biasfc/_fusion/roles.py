@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns, window_eqns
 from jax_biasfc._fusion import cost, operations
-from jax_biasfc._runtime import ffi
+from jax_biasfc._runtime import exporting, ffi
 from jax_biasfc._runtime.kernels import KERNELS
 
 # The limits in cpp/row_program.h.
@@ -92,6 +92,8 @@ def role_of(eqn: JaxprEqn, kind: str | None) -> Role | None:
         return None
     if _is_view(eqn, kind):
         return Role.VIEW
+    if any(map(exporting.is_symbolic, avals)):  # It is being exported, and no chain will run it.
+        return None
     if kind == "dot_general":
         is_plain = not dot_eqns.dot(eqn).names_algorithm
         is_plain &= all(dtypes.is_float(aval.dtype) for aval in avals)

@@ -13,7 +13,8 @@ from jax.sharding import ManualAxisType
 from jax_biasfc._base import axes, mesh_types
 from jax_biasfc._primitive import auto_sharding, sharding
 from jax_biasfc._primitive.op import Op, Operands
-from jax_biasfc._runtime import policy
+from jax_biasfc._primitive.quantized_product import QuantizedProduct
+from jax_biasfc._runtime import exporting, policy
 
 
 def _formula(op: Op, operands: Operands) -> list[Array]:
@@ -81,6 +82,8 @@ def lower(
     run: sharding.Run = functools.partial(_as_decided, platform)
     if not policy.may_take_kernel(op, program, parts):
         run = _formula
+        if platform == "cpu" and isinstance(op, QuantizedProduct):
+            exporting.warn_of_unpacking(module, program.obstacle)
     elif auto > 1:
         # custom_partitioning needs devices, but only to number the shards.
         devices = tuple(cast(Any, module.backend).devices()[:auto])

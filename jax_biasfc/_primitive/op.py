@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from jax_biasfc._base import axes, dtypes, formulas, mesh_types
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import exporting, policy
 
 Operands = Mapping[str, Array]
 Types = Mapping[str, Any]  # the abstract values of some operands
@@ -37,6 +37,8 @@ class Op(abc.ABC):
     implementation: str | None
     activation: str | None = None
     out_sharding: NamedSharding | None = None  # the first result's, on a mesh with explicit axes
+    # Whether an exported program may hold its kernel, if the policy wants that.
+    keeps_kernel: bool = dataclasses.field(default_factory=exporting.is_keeping_kernels)
 
     # For each operand that the op is linear in, the operands that its derivative reads.
     LINEAR_IN: ClassVar[Mapping[str, tuple[str, ...]]] = {}

@@ -21,6 +21,8 @@ from jax_biasfc._primitive import shortcut
 class Unpacked:
     layout: Layout
 
+    UNPACKS = True  # A portable export warns of it.
+
     def __call__(self, _: None, __: None, q: QuantizedWeights) -> Array:
         return q.dequantize(FLOAT32)
 

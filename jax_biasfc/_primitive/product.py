@@ -228,7 +228,8 @@ class Product(Op):
             columns=axes.count(plan.columns, sizes),
             indexed="index" in operands,
             weights=operands["w"].dtype.name,
-            is_rewritten=self.name == "accelerate" and not self.is_alone,
+            # An exported program has no chains.
+            is_rewritten=self.name == "accelerate" and not (self.is_alone or self.keeps_kernel),
             in_bf16=self.dtype != dtypes.FLOAT64 and (is_narrow or self.rounds_to_bf16(operands)),
         )
 

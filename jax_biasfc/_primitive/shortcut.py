@@ -26,6 +26,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_biasfc._base import mesh_types
 from jax_biasfc._primitive.differentiation import jvp_of
+from jax_biasfc._runtime import exporting
 
 shortcut_p = Primitive("jax_biasfc_shortcut")
 Route = Callable[..., Array]  # a function of the primitive's operands
@@ -58,6 +59,8 @@ class Routes:
     is_affine: bool
     outcome: Any  # for `explain`, if the rewritten function is traced again
     transforms: tuple[tuple[Callable[[Route, Any], Route], Any], ...] = ()
+    # The ops in `fun` are made only when it is lowered, and must then learn of this.
+    keeps_kernels: bool = dataclasses.field(default_factory=exporting.is_keeping_kernels)
 
     def __str__(self) -> str:
         return self.outcome.spec if self.outcome else "read"
@@ -75,7 +78,8 @@ class Routes:
     def route(self, is_fast: bool) -> Route:
         def run(*values: Array) -> Array:
             x, others, stored, direct = self.tree.unflatten(values)
-            return self.fun(x, others, stored if is_fast or direct is None else direct)
+            with exporting.keeps_kernels(self.keeps_kernels):
+                return self.fun(x, others, stored if is_fast or direct is None else direct)
 
         for transform, argument in self.transforms:
             run = transform(run, argument)
@@ -163,6 +167,9 @@ def _transpose(g: Any, *values: Any, routes: Routes) -> list[Any]:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, routes: Routes) -> Any:
+    is_portable = "cpu" in ctx.module_context.platforms and not routes.keeps_kernels
+    if is_portable and getattr(routes.fun, "UNPACKS", False):
+        exporting.warn_of_unpacking(ctx.module_context)
     return mlir.lower_fun(routes.route(is_fast=True), multiple_results=False)(ctx, *values)
 
 

@@ -19,9 +19,10 @@ _is_for_cpu = contextvars.ContextVar("is_for_cpu", default=False)
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` that let `jax.export` keep `implementation="native"` calls.
+    """The `disabled_checks` that let `jax.export` keep our kernels.
 
-    A program exported this way runs only where `jax_biasfc` has been imported.
+    They are for `accelerate(export_kernels=True)` and for `implementation="native"`. A program
+    exported this way runs only where `jax_biasfc` has been imported.
     """
     allow = jax.export.DisabledSafetyCheck.custom_call
     return [allow(PREFIX + target) for target, kernel in KERNELS.items() if kernel.is_stored]

@@ -115,9 +115,7 @@ KERNELS = {
     "bias_grad": Kernel(operands=("g",), results=("sums",), joins_chains=False),
     "axpy_grad": Kernel(operands=("g", "x", "scale"), results=("sums", "dx"), joins_chains=False),
     "set_rows": Kernel(operands=("array", "index", "values")),
-    "convolution": Kernel(
-        operands=("x", "w", *_EPILOGUE), attributes=_CONVOLUTION, is_stored=False
-    ),
+    "convolution": Kernel(operands=("x", "w", *_EPILOGUE), attributes=_CONVOLUTION),
     "quantized_convolution": Kernel(
         operands=(
             *("x", "w", "w_scale", "w_zero_point", "w_offset"),
@@ -131,13 +129,10 @@ KERNELS = {
             "group_size": "int64",
             "quantize_x": "bool",
         },
-        is_stored=False,
     ),
     "weight_gradient": Kernel(
         operands=("x", "g"), attributes=_WINDOWS | {"groups": "int64"}, is_stored=False
     ),
-    "max_pool": Kernel(
-        operands=("x",), attributes=_WINDOWS | {"padding": "float32"}, is_stored=False
-    ),
+    "max_pool": Kernel(operands=("x",), attributes=_WINDOWS | {"padding": "float32"}),
     "max_pool_gradient": Kernel(operands=("x", "g"), attributes=_WINDOWS, is_stored=False),
 }

@@ -22,7 +22,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jax_biasfc._base import checks, dtypes, mesh_types
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._runtime import backends
+from jax_biasfc._runtime import backends, exporting
 
 _Arguments = ParamSpec("_Arguments")
 Types = Mapping[str, Any]  # the abstract values of an op's operands, by name
@@ -83,6 +83,8 @@ class Call(Protocol):
     def name(self) -> str: ...
     @property
     def implementation(self) -> str | None: ...
+    @property
+    def keeps_kernel(self) -> bool: ...
     @property
     def dtype(self) -> DType: ...
     @property
@@ -151,8 +153,8 @@ def may_take_kernel(op: Call, program: Program, parts: Iterable[Types]) -> bool:
     if op.implementation == "native":
         _check_native(op, program)
         return True
-    # An exported program must run without this library.
-    if program.exported or program.obstacle:
+    # Unless the user has said otherwise, an exported program must run without this library.
+    if (program.exported and not op.keeps_kernel) or program.obstacle:
         return False
     choices = [decide(op, part, program.platform) for part in parts]
     return not choices or any(choice.native for choice in choices)
@@ -162,13 +164,14 @@ def decide(op: Call, types: Types, platform: str | None) -> Choice:
     """What one device of `platform` does with operands of these `types`, and why."""
     if op.implementation == "native":
         return Choice(True, "implementation='native'")
-    if not all(isinstance(size, int) for aval in types.values() for size in aval.shape):
+    if not op.keeps_kernel and any(map(exporting.is_symbolic, types.values())):
         return Choice(False, "its shapes are symbolic")
     if not backends.has_kernels(platform):
         return Choice(False, "no kernels for this platform")
     if not backends.has_handler(platform, op.target):
         return Choice(False, f"this platform has no {op.target} kernel")
-    return choose(op.work(types), platform)
+    typical = {name: exporting.typical(aval) for name, aval in types.items()}
+    return choose(op.work(typical), platform)
 
 
 def predict(op: Call, types: Types) -> Choice:

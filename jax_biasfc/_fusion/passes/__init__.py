@@ -3,6 +3,8 @@
 A pass is a function of one `Graph`. It reads `nodes` and `users()`, and calls `replace`.
 """
 
+from collections.abc import Callable, Sequence
+
 from jax_biasfc._fusion.graph import Graph
 from jax_biasfc._fusion.passes import (
     attention,
@@ -23,8 +25,8 @@ PASSES = (
 )
 
 
-def run(whole: Graph) -> None:
-    for one in PASSES:
+def run(whole: Graph, passes: Sequence[Callable[[Graph], None]] = PASSES) -> None:
+    for one in passes:
         for graph in whole.innermost_first():
             one(graph)
             graph.settle()

@@ -51,6 +51,7 @@ def run(graph: Graph) -> None:
             (what,) = node.eqn.params.values()
             avals = [value.aval for value in node.operands]
             is_formula = _stays_slice(what) or (is_in_loop and _stays_dot(what, avals))
+            is_formula &= not graph.is_exported
             added = graph.replace(node.results, lowering(what, is_formula), node.operands)
             for new in added if is_formula else ():
                 new.needs_chain = new.role in (Role.UPDATE, Role.DOT)

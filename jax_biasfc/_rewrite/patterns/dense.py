@@ -17,7 +17,7 @@ from jax_biasfc._rewrite.graph import Graph, variables
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import Value, is_static
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import exporting, policy
 
 _Match = TypeVar("_Match")
 
@@ -63,7 +63,8 @@ def obstacle(eqn: JaxprEqn, is_lazy: bool, dot: dot_eqns.Dot, integers: bool = F
     # Packed weights have the values of float32 under any algorithm, and serve any number of rows.
     if dot.names_algorithm and not is_lazy:
         return "its precision names an algorithm"
-    if not is_static(*operands) and not is_lazy:
+    may_vary = is_lazy or (exporting.is_keeping_kernels() and any(map(is_static, operands)))
+    if not is_static(*operands) and not may_vary:
         return "its shapes are symbolic"
     if any(aval.size == 0 for aval in operands):
         return "it is empty"
@@ -77,8 +78,10 @@ def obstacle(eqn: JaxprEqn, is_lazy: bool, dot: dot_eqns.Dot, integers: bool = F
 def _weights_come_first(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
     """Whether this is `w @ x`, and not `x @ w`."""
     (left, right, result), (*avals, _) = letters_of(eqn), avals_of(eqn)
-    if lhs.is_lazy != rhs.is_lazy or not is_static(*avals):
+    if lhs.is_lazy != rhs.is_lazy:
         return lhs.is_lazy
+    if not is_static(*avals):
+        return is_static(avals[0])
     sizes = dict(zip(left + right, avals[0].shape + avals[1].shape, strict=True))
     lhs_free, rhs_free = (
         axes.count(axes.without(*p), sizes) for p in ((left, right), (right, left))
@@ -163,7 +166,8 @@ def looking_back(
             return None
         for is_swapped in (False, True)[: 1 + either_side]:
             sides = _sides(site, is_swapped)
-            found = None if sides.w.is_lazy else match(site, sides)
+            is_array = is_static(sides.w_atom.aval) and not sides.w.is_lazy
+            found = match(site, sides) if is_array else None
             if found is not None and not isinstance(found, str):
                 return found
             reason = reason or found

@@ -18,7 +18,7 @@ _ADDITIONS = ("add", "add_any")
 
 def _varying_axes(value: Value) -> set[int]:
     """Along the others it has one entry, or repeats."""
-    long, node = {axis for axis, size in enumerate(value.aval.shape) if size > 1}, value.maker
+    long, node = {axis for axis, size in enumerate(value.aval.shape) if size != 1}, value.maker
     if node is not None and node.kind == "broadcast_in_dim":
         places = index_eqns.broadcast_places(node.eqn)
         return {places[axis] for axis in _varying_axes(node.operands[0])}
