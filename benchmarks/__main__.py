@@ -15,6 +15,7 @@ COMMANDS = {
     "models llama-cpp": ("models.llama_cpp", "GGUF files, beside llama.cpp"),
     "models large": ("models.large_model", "a model of 1B parameters, beside llama.cpp"),
     "models encoder": ("models.encoder", "a sentence encoder, beside ONNX Runtime"),
+    "models export": ("models.exported", "three models after jax.export, beside jax.jit"),
     "models startup": ("models.startup", "the time to a first token"),
     "models loading": ("models.loading", "the time and memory of bfc.load"),
     "models others": ("any_model.__main__", "models that others wrote, quantized with no edit"),

@@ -3,11 +3,12 @@
 Only this file and the `_eqns` files beside it read the parameters of JAX's primitives.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, export, lax
 from jax.extend import core
 from jax.extend.core import JaxprEqn
 
@@ -25,7 +26,12 @@ def _known(
     return every | dict.fromkeys(unset.split(), lambda value: value is None) | tests
 
 
-_WINDOWS = "window_dimensions window_strides padding"
+def _is_fixed(padding: Any) -> bool:
+    """In an export, "SAME" padding may depend on a symbolic size."""
+    return not any(map(export.is_symbolic_dim, itertools.chain.from_iterable(padding)))
+
+
+_WINDOWS = "window_dimensions window_strides"
 _INDEXING = "dimension_numbers indices_are_sorted unique_indices out_sharding"
 # The parameters of each primitive that a pattern or a chain reads, in any supported version of JAX.
 # A result's type, shape and sharding are read from its abstract value.
@@ -59,11 +65,16 @@ _GROUPS = {
     "scatter": _known(f"{_INDEXING} update_consts", unset="update_jaxpr", mode=_MODES.__contains__),
     "dot_general": _known("dimension_numbers precision preferred_element_type out_sharding"),
     "conv_general_dilated": _known(
-        "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count "
-        "batch_group_count precision preferred_element_type out_sharding"
+        "window_strides lhs_dilation rhs_dilation dimension_numbers feature_group_count "
+        "batch_group_count precision preferred_element_type out_sharding",
+        padding=_is_fixed,
     ),
-    "reduce_window_sum reduce_window_max": _known(f"{_WINDOWS} base_dilation window_dilation"),
-    "select_and_scatter_add": _known(_WINDOWS, select_prim=lambda test: test is lax.ge_p),
+    "reduce_window_sum reduce_window_max": _known(
+        f"{_WINDOWS} base_dilation window_dilation", padding=_is_fixed
+    ),
+    "select_and_scatter_add": _known(
+        _WINDOWS, padding=_is_fixed, select_prim=lambda test: test is lax.ge_p
+    ),
     "pad": _known("padding_config"),
     "rev": _known("dimensions"),
     "ragged_dot": _known(

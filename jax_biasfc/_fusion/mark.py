@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -157,13 +157,13 @@ def _donors(values: Sequence[Any], given: Sequence[Any], made: Sequence[Any]) ->
     return [queue.popleft() if queue else None for queue in queues]
 
 
-def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: Region) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, region: Region) -> Any:
     module, count = ctx.module_context, len(region.jaxpr.invars)
-    context = module.axis_context
+    context, platforms = module.axis_context, ctx.platforms or module.platforms
     is_alone = isinstance(context, mlir.ShardingContext) and context.num_devices == 1
     is_exported = module.lowering_parameters.for_export
     # Unless the user has said otherwise, an exported program must run without this library.
-    if not is_alone or (is_exported and not region.keeps_kernels):
+    if "cpu" not in platforms or not is_alone or (is_exported and not region.keeps_kernels):
         return values[count:]
     if is_exported:
         graph = exported.planned(region.jaxpr)
@@ -178,6 +178,12 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: Any, region: Region) 
     def chained(*arrays: Array) -> list[Array]:
         return emit.run(graph, arrays, setting, donors)
 
+    def on_each(*arrays: Array) -> list[Array]:
+        given, made = arrays[:count], list(arrays[count:])
+        return lax.platform_dependent(cpu=lambda: chained(*given), default=lambda: made)
+
+    if len(platforms) > 1:
+        return mlir.lower_fun(on_each)(ctx, *values)
     return mlir.lower_fun(chained)(ctx.replace(avals_in=ctx.avals_in[:count]), *values[:count])
 
 
@@ -186,5 +192,5 @@ mark_p.def_abstract_eval(_plain)
 ad.primitive_transposes[mark_p] = _transpose
 batching.primitive_batchers[mark_p] = _batch
 jax_compat.define_pruning(mark_p, _drop_unused)
-mlir.register_lowering(mark_p, lambda _, *values, region: _plain(*values, region=region))
-mlir.register_lowering(mark_p, _lower_for_cpu, platform="cpu", cacheable=False)
+# One rule serves all platforms: JAX fails to choose between uncached ones in a program for several.
+mlir.register_lowering(mark_p, _lower, cacheable=False)

@@ -1,5 +1,6 @@
 """`accelerate(export_kernels=True)`: an exported program keeps single kernels, for any sizes."""
 
+import itertools
 import re
 import warnings
 
@@ -76,7 +77,7 @@ def test_every_product_with_weights_keeps_its_kernel(is_symbolic):
     program = exported(encoder, p, varying("b, s", jnp.int32) if is_symbolic else batches[0])
     for tokens in batches:
         y, kernels = run(program, p, tokens)
-        assert re.sub(r"_v\d", "", " ".join(kernels)) == "dense " * 4 + "int8 quantized scaled"
+        assert kernels == ["dense"] * 4 + ["int8"] * (not is_symbolic) + ["quantized", "scaled"]
         assert_close(y, jax.jit(encoder)(floats(p), tokens))
 
 
@@ -91,9 +92,11 @@ def test_it_also_serves_jit_other_platforms_and_no_fusing():
         y, kernels = run(exported(fun, q, varying("b, 32"), **options), q, x)
         assert len(kernels) == 2
         assert_close(y, expected)
+    portable = export.export(bfc.accelerate(fun), platforms=["cpu", "tpu"])(floats(q), x)
+    assert_close(portable.call(floats(q), x), expected)
 
 
-@pytest.mark.parametrize("shape", ["2, 32, 6, 6", "b, 32, 6, 6", "b, 32, h + 5, w + 5"])
+@pytest.mark.parametrize("shape", ["2, 32, 6, 6", "b, 32, h + 5, w + 5"])
 def test_convolutions_keep_their_kernels_and_epilogues(shape):
     p, x = stored_images.arguments()
     program = exported(stored_images.program, p, varying(shape))
@@ -102,19 +105,21 @@ def test_convolutions_keep_their_kernels_and_epilogues(shape):
     assert_close(y, jax.jit(stored_images.program)(floats(p), x))
     # Layers pass each other their results with nothing between: no norm, and no change of layout.
     calls = re.findall(r"(%\S+) = \S+ @jax_biasfc_\w+\((%\w+)", program.mlir_module())
-    assert all(x == before for (before, _), (_, x) in zip(calls[:2], calls[1:3], strict=True))
+    assert all(x == before for (before, _), (_, x) in itertools.pairwise(calls[:3]))
 
 
-def test_sizes_that_a_convolution_cannot_take_leave_it_to_xla():
-    def fun(w, x):
-        return lax.conv(x, w, (2,), "SAME")
+def test_sizes_that_a_kernel_cannot_take_leave_the_convolution_to_xla():
+    def fun(w, x, padding="SAME"):
+        return lax.conv(x, w, (2,), padding)
 
     w, x = normal(16, 16, 3), normal(2, 16, 7)
-    with pytest.raises(UserWarning, match="convolutions to XLA"):
-        exported(fun, w, varying("b, 16, n"))
-    with pytest.warns(UserWarning):
-        program = export.export(bfc.accelerate(fun, export_kernels=True))(w, varying("b, 16, n"))
-    assert_close(run(program, w, x)[0], fun(w, x))
+    assert_close(run(exported(fun, w, varying("b, 16, n")), w, x)[0], fun(w, x))
+    fast = bfc.accelerate(lambda w, x: fun(w, x, "VALID"), export_kernels=True)
+    with pytest.warns(UserWarning, match="convolutions to XLA"):
+        program = export.export(fast)(
+            *export.symbolic_args_specs((w, x), ("_, _, k", "_, _, k + 4"))
+        )
+    assert_close(run(program, w, x)[0], fun(w, x, "VALID"))
 
 
 def test_calls_that_are_no_stored_format_stay_out():

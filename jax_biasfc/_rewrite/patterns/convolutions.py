@@ -18,7 +18,6 @@ from jax_biasfc._base.window_eqns import Convolution
 from jax_biasfc._primitive import packed_convolution
 from jax_biasfc._primitive.shortcut import shortcut_p
 from jax_biasfc._rewrite import packed, products, report
-from jax_biasfc._rewrite.contraction import known
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import MOVING, Producer, Value, is_static
@@ -35,10 +34,11 @@ class _Match(NamedTuple):
 
 def _match(site: Site) -> _Match | str | None:
     (eqn,) = site.eqns
-    conv, w = window_eqns.convolution(eqn), site.value(eqn.invars[1])
+    w = site.value(eqn.invars[1])
     x, _, out = equations.avals_of(eqn)
     if not w.is_lazy:
         return None
+    conv = window_eqns.convolution(eqn)
     if not dtypes.is_float(out.dtype) or conv.batch_groups > 1:
         return "it is no plain layer of floats"
     if out.sharding.mesh.explicit_axes or x.sharding.mesh.explicit_axes:
@@ -107,12 +107,15 @@ def _packed(conv: Convolution, x: Array, view: View, dtype: dtypes.DType) -> Arr
 
 def _outcome(eqn: JaxprEqn, reason: str) -> Outcome:
     """Whether a kernel runs it is for the fusion to say."""
-    conv, (x, w, out) = window_eqns.convolution(eqn), equations.avals_of(eqn)
-    depth = math.prod(w.shape[axis] for axis in conv.w_axes[:-1])
+    x, w, out = equations.avals_of(eqn)
     outcome = Outcome(report.CONVOLUTION, report.describe(x), report.describe(w), False, reason)
+    if not is_static(x, w, out):
+        return outcome
+    conv = window_eqns.convolution(eqn)
+    depth = math.prod(w.shape[axis] for axis in conv.w_axes[:-1])
     # The gaps of a dilated input are zeros, which no kernel multiplies.
     spread = math.prod(window.input_dilation for window in conv.windows)
-    return outcome._replace(multiplications=known(out.size * depth) // spread)
+    return outcome._replace(multiplications=out.size * depth // spread)
 
 
 def _of_packed(eqn: JaxprEqn, bits: int, nbytes: int, format: str) -> Outcome:
