@@ -1,7 +1,7 @@
 """An encoder, a decoder and an image model after `jax.export`, beside the same under `jax.jit`.
 
 Run `python -m benchmarks models export` from the repository root on an idle machine. It needs the
-llama, gpt2 and images extras, and downloads three small models once.
+llama and resnet extras and flatbuffers, and downloads three small models once.
 """
 
 import argparse

@@ -15,6 +15,7 @@ from jax_biasfc._fusion.graph import Graph, Node
 from jax_biasfc._fusion.passes.convolutions import calls, cost, quantized, weights
 from jax_biasfc._primitive.channelwise import Channelwise
 from jax_biasfc._primitive.op import op_p
+from jax_biasfc._runtime import exporting
 
 # The limits in cpp/ffi/images.cc.
 MAX_SPATIAL_AXES, _MAX_WINDOW_NUMBER, _MAX_DEPTH = 3, 1 << 24, 2**31 - 1
@@ -144,7 +145,7 @@ def _is_gradient(conv: Convolution) -> bool:
 
 
 def _work(node: Node, conv: Convolution) -> cost.Work:
-    x, w, out = equations.avals_of(node.eqn)
+    x, w, out = map(exporting.typical, equations.avals_of(node.eqn))
     *taps, channels, all_columns = _picked(w.shape, conv.w_axes)
     groups, pixels, window = (
         conv.groups * conv.batch_groups,
