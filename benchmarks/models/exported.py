@@ -65,11 +65,11 @@ def _images() -> Model:
         return resnet.logits(params, x), None
 
     x = np.random.default_rng(0).normal(size=(1, 3, resnet.SIDE, resnet.SIDE)).astype(np.float32)
-    params = resnet.load("microsoft/resnet-18")[0]
+    params = resnet.load()[0]
     return Model(fun, params, (None, "batch, ..."), {"1 image": (None, x)})
 
 
-MODELS = {"MiniLM, 8 bits": _encoder, "SmolLM2-135M, 4 bits": _decoder, "ResNet-18": _images}
+MODELS = {"MiniLM, 8 bits": _encoder, "SmolLM2-135M, 4 bits": _decoder, "ResNet-50": _images}
 _loaded: dict[Any, Any] = {}  # what this process has prepared, by its model, case and side
 
 
