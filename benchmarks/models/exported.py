@@ -33,6 +33,7 @@ class Model(NamedTuple):
     params: Any
     shapes: tuple[Any, ...]  # of the state and the inputs, as `symbolic_args_specs` takes them
     cases: dict[str, tuple[Any, ...]]  # a state and inputs, by their description
+    constraints: tuple[str, ...] = ()
 
 
 def _encoder() -> Model:
@@ -57,7 +58,8 @@ def _decoder() -> Model:
     params = llama.stacked(params)
     params = bfc.quantize_params(fun, params, *case(1), bits=4, quantize_activations=True)
     shapes = (f"_, {config.kv_heads} * batch, _, _", "batch, count", None)
-    return Model(fun, params, shapes, {"1 token": case(1), "64 tokens": case(64)})
+    cases = {"1 token": case(1), "64 tokens": case(64)}
+    return Model(fun, params, shapes, cases, (f"count <= {CACHE_LENGTH}",))
 
 
 def _images() -> Model:
@@ -105,8 +107,7 @@ def _row(name: str, model: Model, case: str, weights: Path, rounds: int) -> dict
     export = jax.export.export(fast, disabled_checks=bfc.export_checks())
     # Tokens come as int64, which `jit` would narrow and a spec would not.
     arrays = jax.tree.map(jax.numpy.asarray, arguments)
-    limit = [f"count <= {CACHE_LENGTH}"]
-    symbolic = jax.export.symbolic_args_specs(arrays, model.shapes, limit)
+    symbolic = jax.export.symbolic_args_specs(arrays, model.shapes, model.constraints)
     for side, specs in ((FIXED, arrays), (SYMBOLIC, symbolic)):
         program = bytes(export(params, *specs).serialize())
         job = _prepare_exported, (name, case, side), program, weights, *jax.device_get(arrays)
