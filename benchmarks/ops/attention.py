@@ -106,7 +106,7 @@ def _ours(case: Case, has_gradient: bool) -> tuple[Callable[[], list[Any]], int]
 
     import jax_biasfc as bfc
 
-    def attend(q: Any, k: Any, v: Any, lengths: Any) -> Any:
+    def attend(lengths: Any, q: Any, k: Any, v: Any) -> Any:
         return jax.nn.dot_product_attention(
             *(q, k, v, case.bias(jax.numpy) if "ALiBi" in case.mask else None),
             is_causal="causal" in case.mask,
@@ -116,8 +116,8 @@ def _ours(case: Case, has_gradient: bool) -> tuple[Callable[[], list[Any]], int]
 
     def fun(q: Any, k: Any, v: Any, d_out: Any, lengths: Any) -> list[Any]:
         if not has_gradient:
-            return [attend(q, k, v, lengths)]
-        out, back = jax.vjp(lambda *factors: attend(*factors, lengths), q, k, v)
+            return [attend(lengths, q, k, v)]
+        out, back = jax.vjp(lambda *factors: attend(lengths, *factors), q, k, v)
         return [out, *back(d_out)]
 
     args = jax.device_put([*case.arrays(), case.lengths])
@@ -153,7 +153,8 @@ def sequences(arguments: argparse.Namespace) -> Iterator[Row]:
             found.append(theirs / ours)
             row[name] = f"{found[-1]:.2f} ({1e3 * ours:.1f} ms)"
         yield row | {"Temporaries, MB": f"{temporaries / 1e6:.2f}"}
-    for title, summary in {"Geometric mean": geometric_mean, "Worst": min}.items():
+    summaries: dict[str, Any] = {"Geometric mean": geometric_mean, "Worst": min}
+    for title, summary in summaries.items():
         cells = {name: f"{summary(found):.2f}" for name, found in ratios.items()}
         yield dict.fromkeys([*row, "Temporaries, MB"], "") | {"Mask": title} | cells
 

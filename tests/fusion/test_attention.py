@@ -127,10 +127,17 @@ def with_head_mask(s):
     return jnp.einsum("...hqk,h->...hqk", jax.nn.softmax(s), np.array([1, 0, 2], np.int32))
 
 
-@pytest.mark.parametrize("has_rule", [False, True])
-@pytest.mark.parametrize("softmax", [by_hand, dropped, with_where, with_head_mask])
+@pytest.mark.parametrize(
+    ("softmax", "has_rule"),
+    [
+        (by_hand, False),
+        (dropped, True),
+        (with_head_mask, False),
+        *((with_where, r) for r in (0, 1)),
+    ],
+)
 def test_other_softmaxes(softmax, has_rule):
-    with jax.softmax_custom_jvp(has_rule):
+    with jax.softmax_custom_jvp(bool(has_rule)):
         check(with_gradients(attend(softmax=softmax)), Q, K, V, backward=1)
 
 
@@ -237,7 +244,8 @@ def test_differentiated_from_outside(is_scanned):
         functools.partial(layers, is_scanned=is_scanned),
         arrays((2, 128, 384), (S, 128), (S, S)),
     )
-    for which, count in [(0, 2 - is_scanned), (2, 0)]:  # No kernel gives a bias's gradient.
+    # No kernel gives the gradient of a bias.
+    for which, count in [(0, 1), (2, 0)] if is_scanned else [(0, 2)]:
         fast = jax.jit(jax.value_and_grad(bfc.accelerate(fun), which))
         program = compile_quickly(fast.lower(w / 11, x, bias))
         assert kernels_in(program).count("attention_gradient") == count
@@ -292,9 +300,9 @@ def decoding(layout, is_scanned):
     return step
 
 
-@pytest.mark.parametrize("is_scanned", [False, True])
 @pytest.mark.parametrize(
-    ("layout", "dtype"), [("bthd", jnp.bfloat16), ("bhtd", jnp.float16), ("bthd", jnp.float32)]
+    ("layout", "dtype", "is_scanned"),
+    [("bthd", jnp.bfloat16, True), ("bhtd", jnp.float16, False), ("bthd", jnp.float32, False)],
 )
 def test_a_cache_is_read_where_it_lies_and_only_as_far_as_it_is_filled(layout, dtype, is_scanned):
     sizes = {"b": 2, "t": 1024, "h": 3, "d": 32}

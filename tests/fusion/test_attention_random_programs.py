@@ -48,6 +48,8 @@ def order(letters):
     return st.permutations(letters).map("".join)
 
 
+# Each example compiles two programs, and so this takes half as many as the profile has.
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
 @hypothesis.given(
     sizes=st.fixed_dictionaries(
         {letter: st.integers(1, 3) for letter in "bhg"}

@@ -97,7 +97,7 @@ class Algebra:
 
     def slope(self) -> Polynomial:
         """The derivative of the scores by q . k."""
-        slopes = []
+        slopes: list[Polynomial] = []
         for change in self._softmax.changes:
             if isinstance(change, Scale):
                 slopes.append({frozenset(): change.factor})

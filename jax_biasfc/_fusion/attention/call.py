@@ -212,7 +212,8 @@ class Call:
         def numbers(*sides: Expression | None) -> list[int]:
             return [-1 if side is None else list(self._sides).index(side) for side in sides]
 
-        sides, tests, steps = [], [], []
+        sides, steps = [], []
+        tests: list[list[int]] = []
         for side in self._sides.values():
             buffer = side.computed or side.leaf.root
             sides += [-1 if buffer is None else self._slot(buffer), *layout(side.leaf)]
@@ -252,7 +253,7 @@ class Call:
         digits = self._stored[name]
         for result in self._results:
             if result.name == name and layouts.among(digits, layouts.flat(result.place)) == digits:
-                return result.value.aval.shape  # type: ignore[no-any-return]
+                return result.value.aval.shape
         return [digit.size for digit in digits]
 
     def attend(self, *inputs: Array) -> Sequence[Array]:

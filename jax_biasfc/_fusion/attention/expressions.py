@@ -252,7 +252,7 @@ class Reader:
                 if layouts.is_view(node):
 
                     def moved(view: View) -> Leaf | None:
-                        return (after := view.after(value)) and placing(after)
+                        return placing(after) if (after := view.after(value)) else None
 
                     if found := visit(node.operands[0], moved, depth + 1):
                         return found

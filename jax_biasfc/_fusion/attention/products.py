@@ -96,7 +96,7 @@ class _Region:
         if value in self.places and result not in self.places:
             if layouts.is_view(user) and result.aval.size == value.aval.size:
                 view = View(None, self.places[value]).after(result)
-                place = view and view.axes
+                place = view.axes if view else None
             elif result.aval.shape == value.aval.shape:
                 place = self.places[value]
         if place is not None:
@@ -132,7 +132,7 @@ def depends(reader: Reader, values: Iterable[Value], nodes: Collection[Node]) ->
 def _last_view(reader: Reader, result: Result, size: int) -> Result:
     """Follows a result through views and conversions, so that a kernel can store their order."""
     last = result
-    while len(users := reader.users.get(result.value, ())) == 1 and (user := users[0]):
+    while len(users := reader.users.get(result.value, [])) == 1 and (user := users[0]):
         new, place = user.results[0], result.place
         if user.kind == expressions.CONVERT and new.aval.dtype in softmax.FLOATS:
             result = result._replace(value=new, roundings=(*result.roundings, new.aval.dtype))
