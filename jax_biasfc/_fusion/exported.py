@@ -12,9 +12,17 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_biasfc._fusion import passes
 from jax_biasfc._fusion.graph import Graph, Part
-from jax_biasfc._fusion.passes import convolutions, hoist, lower_ops
+from jax_biasfc._fusion.passes import convolutions, hoist, lower_ops, without_chains
 from jax_biasfc._fusion.roles import Role
 from jax_biasfc._runtime.kernels import KERNELS
+
+_PASSES = (
+    convolutions.run,
+    lower_ops.run,
+    without_chains.cache_products,
+    without_chains.exact_gelu,
+    hoist.run,
+)
 
 
 def _after_passes(jaxpr: Jaxpr, left_alone: Collection[JaxprEqn]) -> Graph:
@@ -23,7 +31,7 @@ def _after_passes(jaxpr: Jaxpr, left_alone: Collection[JaxprEqn]) -> Graph:
         graph.is_exported = True
         for node in graph.nodes:
             node.kind = None if node.eqn in left_alone and not node.bodies else node.kind
-    passes.run(whole, (convolutions.run, lower_ops.run, hoist.run))
+    passes.run(whole, _PASSES)
     return whole
 
 

@@ -81,6 +81,24 @@ def test_every_product_with_weights_keeps_its_kernel(is_symbolic):
         assert_close(y, jax.jit(encoder)(floats(p), tokens))
 
 
+def test_a_cache_is_read_in_place_and_exact_gelu_gets_a_kernel():
+    def decoder(cache, q, layers):
+        def block(carry, layer):
+            cache, q = carry
+            cache = lax.dynamic_update_slice(cache, q[None], (layer, 0, 1, 0))
+            weights = jax.nn.softmax(jnp.einsum("gtd,gsd->gts", q, cache[layer]))
+            mixed = jnp.einsum("gts,gsd->gtd", weights, cache[layer])
+            return (cache, jax.nn.gelu(4 * mixed, approximate=False)), None
+
+        return lax.scan(block, (cache, q), layers)[0]
+
+    args = normal(3, 2, 8, 16), normal(2, 3, 16), jnp.array([0, 2, -2, 7, -9])
+    specs = export.symbolic_args_specs(args, ("_, b, _, _", "b, t, _", None), ["t <= 8"])
+    y, kernels = run(exported(decoder, *specs), *args)
+    assert kernels == ["convolution", "dense", "dense"]
+    assert_close(y, jax.jit(decoder)(*args))
+
+
 def test_it_also_serves_jit_other_platforms_and_no_fusing():
     def fun(w, x):
         return jnp.tanh(x @ w) @ w
