@@ -94,9 +94,10 @@ def test_a_cache_is_read_in_place_and_exact_gelu_gets_a_kernel():
 
     args = normal(3, 2, 8, 16), normal(2, 3, 16), jnp.array([0, 2, -2, 7, -9])
     specs = export.symbolic_args_specs(args, ("_, b, _, _", "b, t, _", None), ["t <= 8"])
-    y, kernels = run(exported(decoder, *specs), *args)
-    assert kernels == ["convolution", "dense", "dense"]
-    assert_close(y, jax.jit(decoder)(*args))
+    for given in (args, specs):
+        y, kernels = run(exported(decoder, *given), *args)
+        assert kernels == ["convolution", "dense", "dense"]
+        assert_close(y, jax.jit(decoder)(*args))
 
 
 def test_it_also_serves_jit_other_platforms_and_no_fusing():

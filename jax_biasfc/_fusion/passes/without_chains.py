@@ -13,12 +13,11 @@ from jax import Array, lax
 from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns
 from jax_biasfc._base.dot_eqns import Dot
 from jax_biasfc._base.window_eqns import Window
-from jax_biasfc._fusion.graph import Graph, Value, views_to
+from jax_biasfc._fusion.graph import Graph, Value
 from jax_biasfc._fusion.passes.convolutions import activations, calls
 from jax_biasfc._fusion.passes.convolutions.activations import Activation
 from jax_biasfc._runtime import ffi
 
-_DROPPING = ("squeeze", "reshape")  # the axis of one entry that a slice leaves
 _NARROWEST = 16  # Shorter rows leave a vector partly empty.
 
 
@@ -33,7 +32,9 @@ class _OnLayer:
         own = [axis for axis in range(x.ndim) if axis not in (*batch, summed)]
         x, is_nk = lax.transpose(x, (*batch, *own, summed)), along == cache.ndim - 2
         groups, columns = math.prod(cache.shape[1:-2]), cache.shape[-2 if is_nk else -1]
-        first = jnp.clip(layer, 0, cache.shape[0] - 1) * jnp.asarray(groups, dtypes.INT32)
+        first = jnp.clip(layer.reshape(()), 0, cache.shape[0] - 1) * jnp.asarray(
+            groups, dtypes.INT32
+        )
         operands = {"x": x.reshape(groups, -1, x.shape[-1]), "w": cache}
         operands["index"] = first + jnp.arange(groups, dtype=dtypes.INT32)
         result = (*operands["x"].shape[:2], columns), dtypes.FLOAT32
@@ -47,13 +48,21 @@ def _layer_of_cache(w: Value) -> list[Value] | None:
 
     To read an array that is yet to be updated would make XLA copy all of it.
     """
-    views = views_to(w, lambda _: False)
-    if [view.kind for view in views] not in (["dynamic_slice", kind] for kind in _DROPPING):
+    node = w.maker
+    if node is not None and node.kind == "gather":  # JAX indexes so if a size is symbolic.
+        gather = index_eqns.gather(node.eqn)
+        is_entry = gather.indexed == gather.numbers.collapsed_slice_dims == (0,)
+        is_entry &= not gather.fills and node.operands[1].aval.shape == (1,)
+    else:
+        node = node.operands[0].maker if node is not None and node.kind == "squeeze" else None
+        sizes = node.results[0].aval.shape if node and node.kind == "dynamic_slice" else ()
+        is_entry = sizes == (1, *w.aval.shape)
+    if node is None or not is_entry:
         return None
-    stack, layer, *_ = views[0].operands
+    stack, layer, *_ = node.operands
     is_updated = stack.maker is not None and stack.maker.kind in index_eqns.UPDATES
-    is_entry = views[0].results[0].aval.shape == (1, *w.aval.shape) == (1, *stack.aval.shape[1:])
-    return [stack, layer] if is_updated and is_entry else None
+    is_whole = stack.aval.shape[1:] == w.aval.shape and layer.aval.dtype == dtypes.INT32
+    return [stack, layer] if is_updated and is_whole else None
 
 
 def cache_products(graph: Graph) -> None:
