@@ -231,6 +231,7 @@ class Product(Op):
             # An exported program has no chains.
             is_rewritten=self.name == "accelerate" and not (self.is_alone or self.keeps_kernel),
             in_bf16=self.dtype != dtypes.FLOAT64 and (is_narrow or self.rounds_to_bf16(operands)),
+            in_int8=self.target == "int8",
         )
 
     def mapped(self, operands: Operands, dims: Mapping[str, int]) -> list[Array]:

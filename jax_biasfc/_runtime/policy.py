@@ -57,6 +57,7 @@ class ProductWork:
     interleaved: bool = False  # the groups' matrices alternate row by row, and XLA would sort them
     is_rewritten: bool = False  # it is the program's own, so a chain may take it if we do not
     in_bf16: bool = False  # the kernel would get both sides as bfloat16
+    in_int8: bool = False  # both sides are int8, with no zero points
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -224,8 +225,9 @@ def _cpu_product(work: ProductWork) -> Choice:
         if work.rows <= _INTERLEAVED_ROWS:
             return Choice(True, "XLA would copy the cache to put its heads first")
         return Choice(False, "XLA is as fast with many rows")
-    if work.in_bf16 and not work.indexed and work.rows > _AMX_ROWS and backends.has_amx():
-        return Choice(False, "XLA multiplies many rows of bf16 with AMX")
+    if (work.in_bf16 or work.in_int8) and not work.indexed and suits_amx(work.rows):
+        kind = "bf16" if work.in_bf16 else "int8"
+        return Choice(False, f"XLA multiplies many rows of {kind} with AMX")
     if work.weights in ("int8", "uint8") or (not wide and work.rows <= _MANY_ROWS):
         return Choice(True, "XLA would widen the weights in memory")
     if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
@@ -263,12 +265,9 @@ def pays_to_swap(long: int, depth: int, short: int) -> bool:
     return short <= _THIN and (long * short < _COSTLY_TRANSPOSE or depth >= 16 * short)
 
 
-def pays_for_integers(rows: int) -> bool:
-    """Whether the int8 kernel should replace a program's own `dot_general` of int8 arrays.
-
-    XLA multiplies those with AMX where the CPU has it.
-    """
-    return rows <= _AMX_ROWS or not backends.has_amx()
+def suits_amx(rows: int) -> bool:
+    """Whether to leave XLA a product of two int8 or two bf16 sides, which it runs with AMX."""
+    return rows > _AMX_ROWS and backends.has_amx()
 
 
 def pays_to_round(weights: str, rows: int, *, indexed: bool) -> bool:

@@ -137,6 +137,20 @@ def test_bf16_with_amx(monkeypatch):
     assert bf16_takes_kernel(33, "float32")
 
 
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_fc_int8_and_chains_with_amx(has_amx, monkeypatch):
+    def lowered(fun, rows, dtype):
+        x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((rows, 128), (128, 128)))
+        return helpers.kernels_in(jax.jit(lambda x, w: fun(x, w)).lower(x, w))
+
+    def layers(x, w):
+        return jnp.tanh(jnp.tanh(x @ w) @ w) @ w
+
+    monkeypatch.setattr(backends, "has_amx", lambda: has_amx)
+    for fun, dtype in (bfc.fc_int8, "int8"), (bfc.accelerate(layers), "bfloat16"):
+        assert [bool(lowered(fun, rows, dtype)) for rows in (32, 33)] == [True, not has_amx]
+
+
 def test_quantized_weights_take_the_kernel_at_any_size():
     x, q = np.ones((1, 2), np.float32), jax.eval_shape(bfc.quantize, np.ones((2, 1), np.float32))
     helpers.assert_kernels(["quantized"], bfc.fc, x, q)

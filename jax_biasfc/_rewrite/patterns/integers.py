@@ -31,7 +31,7 @@ def _match(site: Site, sides: dense.Sides) -> _Match | str | None:
 def _emit(site: Site, found: _Match) -> Emitted:
     (original, x_atom, w_atom, w), cut, codes = found
     product = dataclasses.replace(cut.product, dtype=dtypes.INT32, precision=None)
-    if not policy.pays_for_integers(axes.count(axes.without(product.x, product.w), cut.sizes)):
+    if policy.suits_amx(axes.count(axes.without(product.x, product.w), cut.sizes)):
         reason = "XLA may be faster with many rows of integers"
         return Emitted({}, products.left_alone(original, x_atom.aval, w_atom.aval, w, reason), w)
     x = lax.reshape(site.array(x_atom), cut.x_shape).astype(dtypes.INT8)
