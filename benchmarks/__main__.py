@@ -9,6 +9,7 @@ COMMANDS = {
     "programs": ("programs.__main__", "training, loops and samplers, beside jax.jit and PyTorch"),
     "images": ("images.__main__", "image and sound models, beside ONNX Runtime and PyTorch"),
     "ops": ("ops.__main__", "single ops, beside four peers"),
+    "ops peak": ("ops.peak", "products of many rows, beside the CPU's peak arithmetic"),
     "ops gpu": ("ops.gpu", "the CUDA kernels, beside XLA and PyTorch"),
     "ops attention": ("ops.attention", "attention, beside PyTorch"),
     "models": ("models.language_models", "GPT-2 and a Llama, beside plain JAX"),
@@ -21,6 +22,7 @@ COMMANDS = {
     "models others": ("any_model.__main__", "models that others wrote, quantized with no edit"),
     "quality": ("quality.divergence", "divergence against size, beside llama.cpp"),
     "quality gguf": ("quality.gguf_divergence", "one GGUF file, run by us and by llama.cpp"),
+    "quality activations": ("quality.activations", "what each way of rounding x costs"),
     "quality calibration": ("quality.calibration_cost", "the time and memory of calibration"),
 }
 

@@ -115,6 +115,8 @@ struct QuantizedProduct : Product {
   const uint8_t* exponent = nullptr;   // kPanel powers of two for each panel
   int64_t exponent_stride = 0;
   bool quantize_x = false;  // round x to int8 in blocks first; forward only
+  // With quantize_x and groups longer than a block: x has one step for each group, not each block.
+  bool x_by_group = false;
 };
 
 // One in any format of version 2, which not every back end has kernels for.

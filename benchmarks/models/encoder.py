@@ -76,7 +76,8 @@ def load(quantized: bool = False) -> Params:
     params = {name: jnp.asarray(a) for name, a in arrays.items() if not name.startswith(unused)}
     if not quantized:
         return params
-    return bfc.quantize_params(encode, params, *inputs(1, 16), bits=8, quantize_activations=True)
+    options: dict[str, Any] = {"group_size": None, "quantize_activations": "row"}
+    return bfc.quantize_params(encode, params, *inputs(1, 16), bits=8, **options)
 
 
 class Side(NamedTuple):
@@ -88,7 +89,7 @@ OURS, ORT, PLAIN = "Ours", "ONNX Runtime", "Plain JAX"
 EXACT = Side(ORT, False)
 SIDES = (Side(PLAIN, False), Side(OURS, False), EXACT, Side(OURS, True), Side(ORT, True))
 # Over the states' norm. ONNX Runtime's int8 file is off by about 0.2.
-MAX_ERROR = {Side(OURS, True): 0.1, Side(ORT, True): 0.4}
+MAX_ERROR = {Side(OURS, True): 0.15, Side(ORT, True): 0.4}
 MAX_FLOAT_ERROR = 1e-4
 
 

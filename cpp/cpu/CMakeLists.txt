@@ -3,7 +3,7 @@
 find_package(Threads REQUIRED)
 add_library(bfc_cpu STATIC
   attention_plan.cc run_attention.cc
-  cores.cc huge_pages.cc memory.cc plan.cc read_ahead.cc run_cache.cc run_chain.cc
+  core_model.cc cores.cc huge_pages.cc memory.cc plan.cc read_ahead.cc run_cache.cc run_chain.cc
   run_channelwise.cc run_product.cc run_rows.cc run_strided.cc shared_matrices.cc targets.cc
   threads.cc)
 target_sources(bfc_cpu PRIVATE
@@ -65,7 +65,7 @@ function(bfc_target name architecture extends own header tuning)
   add_library(bfc_${name} OBJECT kernels/table.cc)
   if(name STREQUAL integers_isa)
     target_sources(bfc_${name} PRIVATE kernels/int8_product.cc kernels/quantized_product.cc)
-    target_sources(bfc_${name} PRIVATE kernels/quantized_convolution.cc)
+    target_sources(bfc_${name} PRIVATE kernels/quantized_convolution.cc kernels/rounded_groups.cc)
   endif()
   if(name STREQUAL dense_isa)
     target_sources(bfc_${name} PRIVATE kernels/float_product.cc)

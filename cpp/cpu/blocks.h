@@ -43,6 +43,9 @@ struct ProductKernel {
   Reach reach;
   int short_depth;  // if not zero, blocks this shallow are as fast, and need less of x prepared
   int extra_rows;   // how many rows the kernel adds to a block's, in the prepared x and in the sums
+  // Whether `accumulate` also does the work of `finish` for a block that has all of the depth. Its
+  // sums are then only scratch space, and need not start as zeros.
+  bool finishes_whole;
   // Rewrites the block's part of x in the form that `accumulate` reads.
   void (*prepare)(const Product&, const Block&, void* x);
   void (*accumulate)(const Product&, const Block&, const void* x, Sums);
@@ -75,13 +78,6 @@ constexpr int kSpan = 4096;
 // j < width, that lie before `end`. `stride` is a multiple of `channels * inner`.
 struct Patch {
   int64_t group, start, end, stride, rows, width;
-};
-
-// Part of a row program's shape: some entries of its last two axes, and one of each other axis.
-struct RowTile {
-  const int64_t* first;  // along each axis
-  int64_t rows, columns;
-  int64_t register_words;  // in the scratch space, which has room for rows of whole vectors
 };
 
 }  // namespace bfc::cpu

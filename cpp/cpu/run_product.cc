@@ -81,7 +81,8 @@ class ProductJob {
     char* x = scratch.Reserve(x_bytes + (slices_ ? 0 : SumsBytes()));
     const Sums sums = {slices_ ? SliceSums(part, first) : x + x_bytes,
                        Stride(count * plan_.task_columns)};
-    std::memset(sums.data, 0, Room(block.rows) * sums.stride * kernel_.word_bytes);
+    const bool finishes = kernel_.finishes_whole && p_.depth > 0 && p_.depth <= split_.depth;
+    if (!finishes) std::memset(sums.data, 0, Room(block.rows) * sums.stride * kernel_.word_bytes);
 
     const int64_t k_end = Min((slice + 1) * split_.slice_depth, p_.depth);
     for (block.k = slice * split_.slice_depth; block.k < k_end; block.k += split_.depth) {
@@ -94,6 +95,7 @@ class ProductJob {
       }
       kernel_.accumulate(p_, block, x, sums);
     }
+    if (finishes) return;
     if (!slices_) return kernel_.finish(p_, block, sums);
 
     // Whichever thread ends a task's last slice adds them all up, in a fixed order.

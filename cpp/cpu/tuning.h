@@ -1,6 +1,7 @@
-// The figures that depend on a CPU model, and not only on its instructions. Each line of
-// targets.def names the model that its kernels are compiled for. No figure here can make a result
-// wrong, though some change the order in which floats are added.
+// The figures that depend on a CPU model, and not only on its instructions. A `Tuning` shapes the
+// kernels' loops, so each line of targets.def names one to be compiled with. Where models that
+// share a line want other figures, those are in `Core`, which kernels read as they run. No figure
+// here can make a result wrong, though some of a `Tuning`'s change the order of additions.
 //
 // This header is compiled for several instruction sets, so it holds data and no functions.
 
@@ -43,10 +44,17 @@ struct Tuning {
   // For quantized weights and rounded x: the tile of rounded_strips.h, as rows of x and vectors of
   // columns. It is for targets that have an instruction for dot products of bytes.
   Tile rounded_strip = {};
-  // If not zero, streams of weights are prefetched this many bytes ahead, and only as far as L2.
-  // Otherwise they are prefetched into L1, a few lines ahead.
-  int l2_lead = 0;
 };
+
+struct Core {
+  const char* name;  // of the model that the figures were timed on
+  // If not zero, kernels for a large L2 prefetch streams of weights this many bytes ahead, and only
+  // as far as L2. Otherwise they prefetch into L1, a few lines ahead.
+  int l2_lead;
+};
+
+// The figures for the CPU that this process runs on, which core_model.cc chooses.
+extern const Core kCore;
 
 namespace tuning {
 
@@ -151,9 +159,9 @@ constexpr Tuning kSkylake = {
     .rows_in_a_vector = 4,
 };
 
-// Timed on an AMD Zen 4. It has Skylake's float tiles, and larger integer ones, since a VNNI
-// product needs no temporary. Intel's CPUs with VNNI take its figures for integers too.
-constexpr Tuning kZen4 = {
+// Timed on an AMD Zen 4. It has Skylake's float tiles, and larger integer ones, which follow from
+// the instructions: a VNNI product needs no temporary.
+constexpr Tuning kAvx512Vnni = {
     .floats = kSkylake.floats,
     .integers = {.outer = {.rows = 6, .width = 4},
                  .band = {.rows = 3, .width = 4},
@@ -169,8 +177,6 @@ constexpr Tuning kZen4 = {
     .rows_in_a_vector = kSkylake.rows_in_a_vector,
     // Twelve sums and their twelve totals. Six rows by two vectors are 2% slower.
     .rounded_strip = {.rows = 4, .width = 3},
-    // One row of quantized weights is up to 40% faster than with prefetches into L1.
-    .l2_lead = 2048,
 };
 
 // Not timed. Four of NEON's vectors span a panel, or a cache line of float32, and 24 sums leave

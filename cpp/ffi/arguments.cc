@@ -398,6 +398,20 @@ QuantizedProductV2 CheckQuantizedV2(Buffer x, Buffer codes, Buffer scale, Buffer
   return p;
 }
 
+QuantizedProductV2 CheckQuantizedRows(Buffer x, Buffer codes, Buffer scale, Buffer zero_point,
+                                      Buffer offset, Buffer block_scale, Buffer block_offset,
+                                      Buffer exponent, Buffer index, Buffer bias, Result out,
+                                      int32_t packing, xla::ffi::Span<const int8_t> table,
+                                      bool unsigned_codes, int64_t group_size, int32_t activation) {
+  Require(group_size == 0 || group_size > kBlock, "group_size must be 0 or more than 32");
+  QuantizedProductV2 p =
+      CheckQuantizedV2(x, codes, scale, zero_point, offset, block_scale, block_offset, exponent,
+                       index, bias, out, packing, table, unsigned_codes, group_size,
+                       /*sum_over_n=*/false, /*quantize_x=*/true, activation);
+  p.x_by_group = true;
+  return p;
+}
+
 Channelwise CheckBiasAdd(Buffer x, Buffer bias, Result out, int32_t activation) {
   return CheckMap(x, "b", bias, out, activation);
 }

@@ -52,6 +52,12 @@ QuantizedProductV2 CheckQuantizedV2(Buffer x, Buffer codes, Buffer scale, Buffer
                                     bool unsigned_codes, int64_t group_size, bool sum_over_n,
                                     bool quantize_x, int32_t activation);
 
+QuantizedProductV2 CheckQuantizedRows(Buffer x, Buffer codes, Buffer scale, Buffer zero_point,
+                                      Buffer offset, Buffer block_scale, Buffer block_offset,
+                                      Buffer exponent, Buffer index, Buffer bias, Result out,
+                                      int32_t packing, xla::ffi::Span<const int8_t> table,
+                                      bool unsigned_codes, int64_t group_size, int32_t activation);
+
 Channelwise CheckBiasAdd(Buffer x, Buffer bias, Result out, int32_t activation);
 
 Channelwise CheckAxpy(Buffer x, Buffer y, Buffer scale, Result out, int32_t activation);

@@ -37,6 +37,10 @@ void ForEachTarget(Visit visit) {
       "quantized_v2",
       "x w w_scale w_zero_point w_offset w_block_scale w_block_offset w_exponent index b out "
       "packing table unsigned_codes group_size sum_over_n quantize_x activation"});
+  visit(Target<CheckQuantizedRows>{
+      "quantized_rows",
+      "x w w_scale w_zero_point w_offset w_block_scale w_block_offset w_exponent index b out "
+      "packing table unsigned_codes group_size activation"});
   visit(Target<CheckAttention>{"attention", "q k v " BFC_SIDE_NAMES " out totals program"});
   visit(Target<CheckAttentionGradient>{
       "attention_gradient", "q k v " BFC_SIDE_NAMES " out totals d_out d_q d_k d_v program"});

@@ -8,7 +8,7 @@
 namespace bfc::tests {
 namespace {
 
-enum class Mode { kForward, kQuantizeX, kSumOverN };
+enum class Mode { kForward, kQuantizeX, kXByGroup, kSumOverN };
 
 struct Format {
   int packing;
@@ -72,6 +72,7 @@ void DrawScaling(QuantizedProduct& p, Format format, int64_t inputs, Packed& pac
   int64_t group = kBlock * random.Pick({0, 1, 1, 2, 3, 4, 8});
   if (type == ScaleType::kI8) group = random.Pick({kBlock, kBlock, 2 * kBlock, kSupergroup});
   if (!format.is_version_1 && random.OneIn(3)) group = kBlock / 2;
+  if (p.x_by_group && group && group <= kBlock) group = type == ScaleType::kI8 ? 4 * kBlock : 0;
   p.group_size = group ? group : (CeilDiv(inputs, kBlock) + 1) * kBlock;
   p.scale_groups = group ? CeilDiv(inputs, group) : 1;
   p.supergroups = CeilDiv(inputs, kSupergroup);
@@ -160,7 +161,8 @@ void CheckQuantized(Checker& checker, const Shape& shape, Format format, bool ex
   QuantizedProductV2 p;
   const Array index = SetShape(p, shape, random);
   p.packing = format.packing, p.bits = kPackings[p.packing].bits;
-  p.transpose_w = format.mode != Mode::kSumOverN, p.quantize_x = format.mode == Mode::kQuantizeX;
+  p.transpose_w = format.mode != Mode::kSumOverN, p.x_by_group = format.mode == Mode::kXByGroup;
+  p.quantize_x = p.x_by_group || format.mode == Mode::kQuantizeX;
   Operands operands;
   const Packed packed = MakeWeights(p, format, extreme, operands, random);
 
@@ -176,8 +178,9 @@ void CheckQuantized(Checker& checker, const Shape& shape, Format format, bool ex
   p.x = x.input();
   for (int64_t i = 0; i < x.size(); ++i) operands.x.push_back(x[i]);
   for (int64_t row = 0; p.quantize_x && row < x.size(); row += p.depth) {
-    for (int64_t k = 0; k < p.depth; k += kBlock) {
-      RoundBlock(&operands.x[row + k], std::min<int64_t>(kBlock, p.depth - k));
+    const int64_t run = p.x_by_group ? p.group_size : kBlock;
+    for (int64_t k = 0; k < p.depth; k += run) {
+      RoundBlock(&operands.x[row + k], std::min(run, p.depth - k));
     }
   }
   Result out(any_type(), p.groups * p.rows * p.columns);
@@ -198,6 +201,9 @@ void SweepQuantized(Checker& checker) {
       formats.push_back({packing, mode, false, false});
     }
   }
+  for (int packing = 0; packing < kPackingCount; ++packing) {
+    formats.push_back({packing, Mode::kXByGroup, false, false});
+  }
   uint64_t seed = 200;
   for (const Format& format : formats) {
     for (const Shape& shape : ProductShapes(++seed)) {
@@ -207,8 +213,14 @@ void SweepQuantized(Checker& checker) {
     }
     // Sums that are kept in int16 for a while come closest to overflowing here.
     for (int64_t rows : {1, 1, 1, 2, 3, 6, 20}) {
-      const Shape shape = {rows, format.mode == Mode::kQuantizeX ? 290 : 20, 19};
+      const bool rounds = format.mode == Mode::kQuantizeX || format.mode == Mode::kXByGroup;
+      const Shape shape = {rows, rounds ? 290 : 20, 19};
       if (checker.Begin(shape.work())) CheckQuantized(checker, shape, format, true);
+    }
+    if (format.mode != Mode::kXByGroup || format.packing != kBytePacking) continue;
+    // These cross strips and blocks of the depth, and the last would overflow one sum in int32.
+    for (const Shape& shape : {Shape{7, 2200, 70}, Shape{50, 1100, 70}, Shape{3, 140000, 2}}) {
+      if (checker.Begin(shape.work())) CheckQuantized(checker, shape, format, shape.rows == 3);
     }
   }
 }

@@ -22,6 +22,7 @@ from jax_biasfc._files import (
 )
 from jax_biasfc._files.entries import Entry, Wanted, Workers
 from jax_biasfc._files.source import BadFile, File, open_file
+from jax_biasfc._formats.activations import Rounding
 from jax_biasfc._formats.weights import QuantizedWeights
 
 # Each thread holds about 8 MB while it converts, which must stay small beside the result.
@@ -86,7 +87,7 @@ def _entries(
 
 
 def _read(
-    found: dict[str, Entry], like: Mapping[str, Any], quantize_activations: bool | None
+    found: dict[str, Entry], like: Mapping[str, Any], quantize_activations: Rounding | None
 ) -> dict[str, Any]:
     places = {name: placement.shardings(e.abstract, like.get(name)) for name, e in found.items()}
     total = sum({(e.read, places[name]): e.nbytes for name, e in found.items()}.values())
@@ -125,7 +126,7 @@ def load(
     like: matching.Like | None,
     *,
     rename: Any,
-    quantize_activations: bool | None,
+    quantize_activations: Rounding | None,
     hugging_face: bool,
     transpose: Any,
     keep: Any,

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 
 from jax_biasfc._base import mesh_types
 from jax_biasfc._formats import parts
+from jax_biasfc._formats.activations import checked_rounding
 from jax_biasfc._formats.format import Format
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.parts import Parts
@@ -17,7 +18,9 @@ from jax_biasfc._formats.parts import Parts
 
 def in_version(op: str, layout: Layout, packed: Parts, format_version: Any) -> Layout:
     form = dataclasses.replace(layout.format, zero_point=packed.zero_point is not None)
-    return dataclasses.replace(layout, format=form.in_version(op, format_version))
+    form = form.in_version(op, format_version)
+    checked_rounding(op, layout.quantize_activations, form.version)
+    return dataclasses.replace(layout, format=form)
 
 
 def _sharding(codes: Any, shape: tuple[int, ...]) -> Any:

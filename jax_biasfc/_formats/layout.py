@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from jax_biasfc._base import checks, mesh_types
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._formats import parts
+from jax_biasfc._formats.activations import Rounding, checked_rounding
 from jax_biasfc._formats.format import Format
 from jax_biasfc._formats.packings.packing import BLOCK
 from jax_biasfc._formats.parts import PANEL, Parts, round_up
@@ -58,7 +59,7 @@ class Layout:
     # The axes that make K and N, each from major to minor.
     k_axes: tuple[int, ...]
     n_axes: tuple[int, ...]
-    quantize_activations: bool
+    quantize_activations: Rounding
 
     @classmethod
     def of(
@@ -76,7 +77,7 @@ class Layout:
             dtype=checks.float_type(op, "dtype", dtype),
             k_axes=k_axes,
             n_axes=tuple(axis for axis in range(len(shape)) if axis not in k_axes),
-            quantize_activations=checks.flag(op, "quantize_activations", quantize_activations),
+            quantize_activations=checked_rounding(op, quantize_activations, form.version),
         )
 
     @classmethod

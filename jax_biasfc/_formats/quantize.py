@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_biasfc._base import checks, dtypes, mesh_types
 from jax_biasfc._base.dtypes import FLOAT32, INT32
 from jax_biasfc._formats import parts, rounding
+from jax_biasfc._formats.activations import Rounding
 from jax_biasfc._formats.format import HALF_BLOCK, SUPERGROUP, Format
 from jax_biasfc._formats.layout import Layout, check_axes_fit_version, checked_k_axes
 from jax_biasfc._formats.packings.packing import BLOCK
@@ -34,7 +35,7 @@ def quantize(
     zero_point: bool = False,
     transpose_w: bool = False,
     w_num_col_dims: int = 1,
-    quantize_activations: bool = False,
+    quantize_activations: Rounding = False,
     scale_dtype: DTypeLike = jnp.float32,
     offset: bool = False,
     table: str | Sequence[int] | None = None,
@@ -49,7 +50,9 @@ def quantize(
         group_size: 16, a multiple of 32, or `None` for one scale for each output.
         zero_point: also store an integer for each group, which suits lopsided groups.
         transpose_w, w_num_col_dims: as in `fc`. The result remembers them.
-        quantize_activations: make `fc` round `x` to int8 too, which is faster and lossier.
+        quantize_activations: make `fc` round `x` to int8 too, which is faster and lossier. `True`
+            has a scale for each 32 values. `"row"` has one for each of the weights' groups, and so
+            with `group_size=None` one for each row, which is the fastest.
         scale_dtype: float32, float16 or bfloat16; `float8_e8m0fnu` for powers of two; or int8,
             which is multiplied by a float16 for each 256 weights.
         offset: in place of a zero point, store a float for each group, as the scale is.

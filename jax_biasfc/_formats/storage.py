@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_biasfc._base import dtypes
+from jax_biasfc._formats.activations import ROUNDINGS
 from jax_biasfc._formats.format import FLAGS, VERSIONS, Format
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.parts import Parts, types_of
@@ -132,6 +133,7 @@ def _encode(value: Any) -> np.ndarray[Any, Any]:
 def to_dict(parts: Parts, layout: Layout) -> dict[str, Any]:
     """The arrays keep their own kind, so they may be abstract or traced."""
     fields, arrays = _fields(layout), {}
+    fields["quantize_activations"] = ROUNDINGS.index(layout.quantize_activations)
     if layout.format.version == 1:
         fields["has_zero_point"] = parts.zero_point is not None
     for name in leaf_names(layout.format):
@@ -181,6 +183,8 @@ class _Entries(Mapping[str, Any]):
             return self._integers(name, value, range(-128 * (name == "table"), 2**31))
         if value.size != 1 or value.dtype.kind not in "iub":
             raise ValueError(f"{self.op}: {name!r} must hold one integer; got {value!r}")
+        if name == "quantize_activations" and value.item() in range(len(ROUNDINGS)):
+            return ROUNDINGS[value.item()]
         return int(value.item()) or (None if name == "group_size" else 0)
 
     def _integers(self, name: str, value: Any, allowed: range) -> Sequence[int]:

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_biasfc._base import checks, mesh_types
 from jax_biasfc._base.dtypes import FLOAT32, DType
 from jax_biasfc._formats import conversion, flax_state, importing, parts, storage
+from jax_biasfc._formats.activations import Rounding
 from jax_biasfc._formats.format import POWER_OF_TWO, VERSIONS
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.packings.table import NORMAL
@@ -226,6 +227,7 @@ class QuantizedWeights:
         except (AttributeError, IndexError, TypeError, ValueError):
             # The leaves may be shardings, axes, gradients or anything else.
             shape, contents = layout.shape, f"leaves={self._leaves}"
+        rounding = layout.quantize_activations
         scale = "float8_e8m0fnu" if form.scale_dtype == POWER_OF_TWO else form.scale_dtype.name
         fields = [
             f"shape={shape}",
@@ -239,7 +241,7 @@ class QuantizedWeights:
             *["transpose_w=True"] * bool(layout.transpose_w),
             *[f"w_num_col_dims={layout.w_num_col_dims}"] * (layout.w_num_col_dims not in (1, None)),
             *[f"k_axes={layout.k_axes}"] * (layout.transpose_w is None),
-            *["quantize_activations=True"] * layout.quantize_activations,
+            *[f"quantize_activations={rounding!r}"] * bool(rounding),
             *[f"format_version={form.version}"] * (form.version != VERSIONS[-1]),
             contents,
         ]
@@ -279,7 +281,7 @@ class QuantizedWeights:
         dtype: DTypeLike = jnp.float32,
         transpose_w: bool = False,
         w_num_col_dims: int = 1,
-        quantize_activations: bool = False,
+        quantize_activations: Rounding = False,
         offset: ArrayLike | None = None,
         table: str | ArrayLike | Sequence[int] | None = None,
         scale_dtype: DTypeLike = jnp.float32,

@@ -6,6 +6,7 @@ from typing import Any
 
 from jax_biasfc._base import checks
 from jax_biasfc._files import loading, matching, saved
+from jax_biasfc._formats.activations import Rounding, checked_rounding
 from jax_biasfc._frameworks import named
 from jax_biasfc._frameworks.versions import convert
 
@@ -28,7 +29,7 @@ def load(
     like: Any = None,
     *,
     rename: Callable[[str], _NewNames] | Mapping[str, _NewNames] | None = None,
-    quantize_activations: bool | None = None,
+    quantize_activations: Rounding | None = None,
     hugging_face: bool = False,
     transpose: str | Iterable[str] | None = None,
     keep: str | Iterable[str] = (),
@@ -53,7 +54,7 @@ def load(
     """
     location = loading.checked_path("load", path)
     if quantize_activations is not None:
-        quantize_activations = checks.flag("load", "quantize_activations", quantize_activations)
+        quantize_activations = checked_rounding("load", quantize_activations)
     target = None if like is None else named.of_tree("load", like)
     values, swapped = loading.load(
         location,

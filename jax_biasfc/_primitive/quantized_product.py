@@ -9,8 +9,9 @@ from jax import Array, lax
 from jax_biasfc._base import axes, dtypes
 from jax_biasfc._base.dtypes import FLOAT32, DType
 from jax_biasfc._formats import parts
-from jax_biasfc._formats.activations import round_activations
+from jax_biasfc._formats.activations import Rounding, round_activations, run_of
 from jax_biasfc._formats.format import SCALE_TYPES, Format
+from jax_biasfc._formats.packings.packing import BLOCK
 from jax_biasfc._formats.parts import Parts
 from jax_biasfc._primitive.op import Operands, Types
 from jax_biasfc._primitive.product import Plan, Product
@@ -47,7 +48,7 @@ class QuantizedProduct(Product):
 
     format: Format
     padding: tuple[int, int]  # how many of the stored columns and rows lie beyond N and K
-    quantize_activations: bool
+    quantize_activations: Rounding
 
     WEIGHTS: ClassVar = tuple(_OPERANDS.values())
     LINEAR_IN: ClassVar = {"x": (*WEIGHTS, "index"), "b": ()}
@@ -70,8 +71,14 @@ class QuantizedProduct(Product):
         return self.format.bits
 
     @property
+    def _x_run(self) -> int | None:
+        return run_of(self.quantize_activations, self.format.group_size)
+
+    @property
     def target(self) -> str:
-        """The first target takes fewer formats, but CUDA has it too."""
+        if self._x_run != BLOCK:
+            return "quantized_rows"
+        # The first target takes fewer formats, but CUDA has it too.
         return "quantized" if self.format.fits_version_1 else "quantized_v2"
 
     def _matrix_shape(self, codes: Array) -> tuple[int, int]:
@@ -85,8 +92,9 @@ class QuantizedProduct(Product):
     def pieces(self, operands: Operands) -> dict[str, int]:
         # A device takes whole panels, groups and blocks, and all devices take the same shape.
         n, k = self._matrix_shape(operands["w"])
-        units = (n, parts.PANEL), (k, self.format.k_unit)
-        counts = [1 if size % unit or not size else size // unit for size, unit in units]
+        # A step that serves a whole row of x needs all of that row.
+        units = (n, parts.PANEL), (k, self.format.k_unit if self._x_run else k)
+        counts = [1 if not size or size % unit else size // unit for size, unit in units]
         return super().pieces(operands) | dict(zip(self.letters["w"][-3:-1], counts, strict=True))
 
     def arithmetic(self, operands: Operands) -> DType:
@@ -96,7 +104,7 @@ class QuantizedProduct(Product):
         x, (n, k) = operands["x"], self._matrix_shape(operands["w"])
         packed = Parts(**{name: operands.get(operand) for name, operand in _OPERANDS.items()})
         w = parts.dequantize(parts.all_outputs(packed, self.format, n), self.format, k)
-        return round_activations(x) if self.quantize_activations else x, w
+        return round_activations(x, self._x_run) if self.quantize_activations else x, w
 
     def matrix_rank(self, kinds: str) -> int:
         return 2
@@ -108,12 +116,15 @@ class QuantizedProduct(Product):
         operands, attributes = kernel_arguments(flat, self.format)
         if self.target == "quantized":
             attributes = {"bits": self.bits, "group_size": attributes["group_size"]}
+        if self.target != "quantized_rows":
+            attributes |= {
+                "sum_over_n": not transposed,
+                "quantize_x": bool(self.quantize_activations),
+            }
         return ffi.call(
             self.target,
             operands,
             [(shape, self.dtype)],
-            sum_over_n=not transposed,
-            quantize_x=self.quantize_activations,
             activation=ffi.activation_code(self.activation),
             **attributes,
         )[0]

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from jax_biasfc._formats import host_packing, parts
+from jax_biasfc._formats.activations import Rounding
 from jax_biasfc._formats.format import Format
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.parts import PANEL, SCALING, Parts
 from jax_biasfc._quantizer.uses import LeafUsage
 
 
-def layout_for(uses: LeafUsage, dtype: Any, form: Format, rounds_x: bool = False) -> Layout:
+def layout_for(uses: LeafUsage, dtype: Any, form: Format, rounds_x: Rounding = False) -> Layout:
     """The layout of each of a leaf's matrices. The axes ahead of its shape become a stack.
 
     Other stack axes become part of N. They go ahead of the rest of it, so that each of their

@@ -24,6 +24,7 @@ _MOST_MARKS = 1 << 16
 # Rows that come a few at a time, as from a scan, wait until there are enough to tell a typical one.
 _FEWEST_ROWS = 256
 _MOST_RANKED = 1 << 16  # The first rows, whose median is the typical row.
+_PEAK_ROWS, _MOST_PEAK_SAMPLES = 64, 64  # Peaks are sampled from so many rows, of so many batches.
 
 
 class Metric(NamedTuple):
@@ -33,10 +34,21 @@ class Metric(NamedTuple):
     order: Any = None  # [K]: the inputs, from the largest to the smallest
     feedback: Any = None  # [K, K], strictly lower triangular; `None` where it is zero
     x_noise: float = 0.0  # the squared error of rounding x to int8, over a typical input's square
+    peaks: Any = None  # [rows, blocks]: the largest square in each block, for a sample of rows
 
     @classmethod
     def uniform(cls, k: int) -> "Metric":
         return cls(np.ones(k, np.float32))
+
+    def x_noise_in(self, run: int | None) -> float:
+        """`x_noise` if each `run` values share a step, and not each block. `None` is a row."""
+        if self.peaks is None or not self.peaks.any():
+            return self.x_noise
+        blocks = self.peaks.shape[1]
+        starts = np.arange(0, blocks, run // BLOCK if run else blocks)
+        largest = np.maximum.reduceat(self.peaks, starts, axis=1).mean(0, np.float64)
+        coarse = np.average(largest, weights=np.diff(starts, append=blocks))
+        return self.x_noise * float(coarse / self.peaks.mean(dtype=np.float64))
 
     def energy(self, rows: Any) -> float:
         """The sum of `w @ H @ w` over `rows`."""
@@ -59,6 +71,7 @@ class Moments:
         self._counted = np.zeros(0)  # the squared size that each of the first rows has in the sum
         self._sizes = np.zeros(0)  # and the one that it had in x
         self._cap = np.inf
+        self._peaks: list[Any] = []
 
     def add(self, x: Any) -> None:
         """`x` is finite float32 `[rows, K]`."""
@@ -108,6 +121,10 @@ class Moments:
         large = np.flatnonzero(capped < sizes)
         x[large] *= np.sqrt(capped[large] / sizes[large])[:, None]
         self._sum = blas.ssyrk(1.0, x.T, 1.0, self._sum, lower=True, overwrite_c=True)
+        if len(self._peaks) < _MOST_PEAK_SAMPLES:
+            # A stride could pick the same position of every sequence.
+            sample = x[np.random.default_rng(0).permutation(len(x))[:_PEAK_ROWS]] ** 2
+            self._peaks.append(np.maximum.reduceat(sample, np.arange(0, x.shape[1], BLOCK), axis=1))
         self._weight += capped.sum()
         self._squared_weight += np.square(capped).sum()
         if len(self._marks) < _MOST_MARKS:
@@ -138,6 +155,7 @@ class Moments:
         # Each block of x is rounded in steps of about 1/127 of its largest input.
         largest = np.maximum.reduceat(seen, np.arange(0, k, BLOCK))
         x_noise = float(largest.mean() / median / 127**2 / 12)
+        unfactored = Metric(sizes, x_noise=x_noise, peaks=np.concatenate(self._peaks))
 
         inverse = np.where(is_live, 1 / np.maximum(seen, 1e-12), 0).astype(np.float32)
         live = int(is_live.sum())
@@ -150,7 +168,7 @@ class Moments:
             _LEAST_SHRINKAGE + prior / (prior + rows), least_shrinkage, chance / max(found, 1e-9)
         )
         if shrinkage > 0.9 or not chance:
-            return Metric(sizes, x_noise=x_noise)
+            return unfactored
 
         # Cholesky's factor explains each input by those before it, so the smallest go first here.
         rising = np.argsort(sizes, kind="stable")
@@ -160,10 +178,11 @@ class Moments:
         np.fill_diagonal(h, sizes[rising])
         factor, failed = lapack.spotrf(h, lower=True, overwrite_a=True)
         if failed:
-            return Metric(sizes, x_noise=x_noise)
+            return unfactored
         pivots = factor.diagonal().copy()
         factor /= pivots
         np.fill_diagonal(factor, 0)
         importance = np.empty(k, np.float32)
         importance[rising] = pivots**2
-        return Metric(importance, rising[::-1].copy(), factor.T[::-1, ::-1].copy(), x_noise)
+        order, feedback = rising[::-1].copy(), factor.T[::-1, ::-1].copy()
+        return unfactored._replace(importance=importance, order=order, feedback=feedback)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from jax_biasfc._base import checks, globs
+from jax_biasfc._formats.activations import Rounding, checked_rounding
 from jax_biasfc._formats.format import VERSIONS, Format, checked_version
 from jax_biasfc._formats.quantize import rounded_format
 
@@ -40,7 +41,7 @@ class Options:
     bits_per_weight: float | None
     calibration: Any
     exclude: tuple[str, ...]
-    quantize_activations: bool
+    quantize_activations: Rounding
     format_options: Mapping[str, Any]  # only those that the user gave
     # Layers that are swapped, with no tracing and no budget, get the defaults of `bfc.quantize`.
     swaps_layers: bool
@@ -86,7 +87,7 @@ class Options:
             bits_per_weight=bits_per_weight,
             calibration=calibration,
             exclude=globs.checked(op, "exclude", exclude),
-            quantize_activations=checks.flag(op, "quantize_activations", quantize_activations),
+            quantize_activations=checked_rounding(op, quantize_activations, format_version),
             format_options=format_options,
             swaps_layers=swaps_layers,
             format_version=format_version,

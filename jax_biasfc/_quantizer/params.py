@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jax_biasfc._formats.activations import Rounding
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._quantizer import left
 from jax_biasfc._quantizer.batches import Batches
@@ -28,7 +29,7 @@ def quantize_params(
     bits_per_weight: float | None = None,
     calibration: Iterable[Sequence[Any]] | None = None,
     exclude: str | Iterable[str] = (),
-    quantize_activations: bool = False,
+    quantize_activations: Rounding = False,
     kwargs: Mapping[str, Any] | None = None,
     **format_options: Any,
 ) -> Any:
@@ -112,7 +113,7 @@ def _check_quantized(options: Options, leaf: Leaf) -> None:
         options.bits_per_weight is not None
         or options.calibration is not None
         or own.bits > wanted.bits
-        or options.quantize_activations > q._whole.quantize_activations
+        or options.quantize_activations not in (False, q._whole.quantize_activations)
         or any(getattr(own, name) != getattr(wanted, name) for name in options.format_options)
     ):
         raise ValueError(

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_biasfc._base import progress
+from jax_biasfc._formats.activations import ROUNDINGS, run_of
 from jax_biasfc._formats.layout import Layout
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._quantizer import budget, feedback, left, nearest, sensitivity
@@ -118,6 +119,15 @@ def _searched(
     return _fitted(layouts, metrics(False))
 
 
+def _with_safe_activations(layout: Layout, metric: Metric) -> Layout:
+    """Falls back from rows of x to blocks, and from those to floats, while they lose too much."""
+    most = max(_MOST_X_NOISE / 4 ** (layout.bits - 4), _HARMLESS_X_NOISE)
+    rounding = layout.quantize_activations
+    while rounding and metric.x_noise_in(run_of(rounding, layout.group_size)) > most:
+        rounding = ROUNDINGS[ROUNDINGS.index(rounding) - 1]
+    return dataclasses.replace(layout, quantize_activations=rounding)
+
+
 def _fitted(
     layouts: Mapping[Leaf, Layout], metrics: Iterable[tuple[Matrix, Metric]]
 ) -> dict[Leaf, QuantizedWeights]:
@@ -127,8 +137,7 @@ def _fitted(
         for (leaf, number), metric in metrics:
             if number == 0:
                 writer, layout = Writer(leaf, layouts[leaf]), layouts[leaf]
-            if metric.x_noise > max(_MOST_X_NOISE / 4 ** (layout.bits - 4), _HARMLESS_X_NOISE):
-                layout = dataclasses.replace(layout, quantize_activations=False)
+            layout = _with_safe_activations(layout, metric)
             for columns in feedback.rounded(leaf, number, metric, layout.format):
                 writer.add(columns)
                 advance(columns.codes.size)

@@ -33,6 +33,11 @@ class Kernel:
         }
 
 
+_PACKED = (
+    *("w", "w_scale", "w_zero_point", "w_offset"),
+    *("w_block_scale", "w_block_offset", "w_exponent"),
+)
+_FORMAT = {"packing": "int32", "table": "int8[]", "unsigned_codes": "bool", "group_size": "int64"}
 _EPILOGUE = ("scale", "bias", "residual", "gate")
 _WINDOWS = {"windows": "int64[]"}
 _CONVOLUTION = _WINDOWS | {"w_strides": "int64[]", "groups": "int64", "activation": "int32"}
@@ -81,19 +86,13 @@ KERNELS = {
         matrix_rank=3,
     ),
     "quantized_v2": Kernel(
-        operands=(
-            *("x", "w", "w_scale", "w_zero_point", "w_offset"),
-            *("w_block_scale", "w_block_offset", "w_exponent", "index", "b"),
-        ),
-        attributes={
-            "packing": "int32",
-            "table": "int8[]",
-            "unsigned_codes": "bool",
-            "group_size": "int64",
-            "sum_over_n": "bool",
-            "quantize_x": "bool",
-            "activation": "int32",
-        },
+        operands=("x", *_PACKED, "index", "b"),
+        attributes=_FORMAT | {"sum_over_n": "bool", "quantize_x": "bool", "activation": "int32"},
+        matrix_rank=3,
+    ),
+    "quantized_rows": Kernel(
+        operands=("x", *_PACKED, "index", "b"),
+        attributes=_FORMAT | {"activation": "int32"},
         matrix_rank=3,
     ),
     "attention": Kernel(
@@ -117,18 +116,8 @@ KERNELS = {
     "set_rows": Kernel(operands=("array", "index", "values")),
     "convolution": Kernel(operands=("x", "w", *_EPILOGUE), attributes=_CONVOLUTION),
     "quantized_convolution": Kernel(
-        operands=(
-            *("x", "w", "w_scale", "w_zero_point", "w_offset"),
-            *("w_block_scale", "w_block_offset", "w_exponent", *_EPILOGUE),
-        ),
-        attributes={
-            **_CONVOLUTION,
-            "packing": "int32",
-            "table": "int8[]",
-            "unsigned_codes": "bool",
-            "group_size": "int64",
-            "quantize_x": "bool",
-        },
+        operands=("x", *_PACKED, *_EPILOGUE),
+        attributes=_CONVOLUTION | _FORMAT | {"quantize_x": "bool"},
     ),
     "weight_gradient": Kernel(
         operands=("x", "g"), attributes=_WINDOWS | {"groups": "int64"}, is_stored=False

@@ -119,6 +119,25 @@ GOOD = {
             "activation": NONE,
         },
     ),
+    "quantized_rows": (
+        {
+            # One step serves the row, so the small values are rounded to 0.
+            "x": full((1, 2, 64), [127] * 32 + [0.25] * 32),
+            "codes": full((1, 1, 16, 64), 3, np.uint8),
+            "scale": full((1, 1, 1, 16), 0.5, np.float16),
+            "zero_point": full((1, 1, 1, 16), 1, np.int8),
+            **dict.fromkeys(["offset", "block_scale", "block_offset", "exponent", "index"], ABSENT),
+            "b": full(4),
+        },
+        {"out": full((1, 2, 4), 32 * 127 + 1)},
+        {
+            "packing": np.int32(0),
+            "table": np.zeros(16, np.int8),
+            "unsigned_codes": False,
+            "group_size": np.int64(0),
+            "activation": NONE,
+        },
+    ),
     "bias_add": ({"x": VIEW, "b": CHANNELS}, {"out": VIEW + 3}, {"activation": NONE}),
     "axpy": (
         {"x": VIEW, "y": VIEW + 5, "scale": CHANNELS},
@@ -220,6 +239,7 @@ def test_each_buffer_is_checked(target):
         ("quantized_v2", {"block_scale": ABSENT}, "go with s8"),
         ("quantized_v2", {"offset": ABSENT}, "needs an offset"),
         ("quantized_v2", {"exponent": full((1, 1, 0, 16), 0, np.uint8)}, "each output"),
+        ("quantized_rows", {"group_size": np.int64(32)}, "more than 32"),
         ("bias_add", {"activation": np.int32(-1)}, "activation"),
         ("bias_add", {"out": VIEW.astype(jnp.bfloat16)}, "the result must have one of the types"),
         ("axpy_grad", {"scale": ABSENT}, "scale must have shape"),

@@ -115,11 +115,11 @@ def axpy(scale, x, y, *, channel_axis=-1, activation=None):
     return Sum(product, abs(product), 1).plus(y).activated(activation)
 
 
-def rounded_to_int8(x):
+def rounded_to_int8(x, run=32):
     """The float32 steps of `quantize_activations`, which decide how ties fall."""
     result = x.astype(np.float32)
-    for start in range(0, x.shape[1], 32):
-        block = result[:, start : start + 32]
+    for start in range(0, x.shape[1], run):
+        block = result[:, start : start + run]
         largest = abs(block).max(1, keepdims=True)
         inverse = np.float32(127) / np.where(largest > 0, largest, 1)
         block[:] = np.rint(block * inverse) * (largest * np.float32(1 / 127))

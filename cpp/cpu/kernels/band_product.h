@@ -85,7 +85,7 @@ struct Bands {
 
   template <class Element>
   static void Accumulate(const Product& p, const Block& block, const void* x, Sums sums) {
-    constexpr int kAhead = CeilDiv(kL2Lead ? kL2Lead : 256, kColumns * sizeof(Element));  // tiles
+    const int64_t lead = CeilDiv(L2Lead() ? L2Lead() : 256, kColumns * sizeof(Element));  // tiles
     constexpr int kCopied = 8;
     const auto weights = WeightRows<Element>(p, block);
     const int64_t run = block.depth / kStreams, tiles = CeilDiv(block.columns, kColumns);
@@ -105,8 +105,8 @@ struct Bands {
           whole ? Min(tiles, (WeightsEnd<Element>(p) - w[kStreams - 1]) / kColumns) : 0;
       // A block that is narrower than the matrix must not prefetch its neighbour's columns. So from
       // the tile `turn` on, it prefetches its own first columns in the next row.
-      const int64_t turn = block.columns == p.columns ? direct : Clamp(tiles - kAhead, 0, direct);
-      multiply(w, 0, turn, kAhead * kColumns);
+      const int64_t turn = block.columns == p.columns ? direct : Clamp(tiles - lead, 0, direct);
+      multiply(w, 0, turn, lead * kColumns);
       if (turn < direct) {
         multiply(w.From(0, turn * kColumns), turn, direct, weights.stride - turn * kColumns);
       }

@@ -157,8 +157,8 @@ BFC_INLINE void Clear(V (&tile)[kRows][kWidth]) {
 template <class Element, int kStreams>
 BFC_INLINE void PrefetchStreams(const Element* const (&streams)[kStreams], int64_t k, int step) {
   if (kStreams >= 8 || k * sizeof(Element) % kCacheLine >= step * sizeof(Element)) return;
-  constexpr int kLead = kL2Lead ? kL2Lead : 2048 / kStreams;
-  BFC_UNROLL for (const Element* stream : streams) PrefetchWeights(Address(stream + k) + kLead);
+  const int lead = L2Lead() ? L2Lead() : 2048 / kStreams;
+  BFC_UNROLL for (const Element* stream : streams) PrefetchWeights(Address(stream + k) + lead);
 }
 
 // A matrix in memory. `stride` counts elements.

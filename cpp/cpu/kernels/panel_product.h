@@ -95,6 +95,7 @@ template <class X>
 void PrepareBlocks(const Product& product, const Block& block, void* x) {
   static_assert(sizeof(X) <= (kBlock + kBlock / kPreparedShare) * sizeof(float));
   const auto& p = static_cast<const QuantizedProduct&>(product);
+  LargestOfGroups groups{p};
   ForRunsOfX(p, block, [&](int64_t row, int64_t k, const float* values) {
     X* const to = static_cast<X*>(x) + k / kBlock * block.rows + row;
     const int64_t blocks = CeilDiv(Min(kRunDepth, block.depth - k), kBlock);
@@ -102,7 +103,12 @@ void PrepareBlocks(const Product& product, const Block& block, void* x) {
       for (int i = 0; i < blocks; ++i) to[i * block.rows].Set(p, values + i * kBlock);
     } else {
       RoundedRun run;
-      run.Set(p, values);
+      int32_t largest[kRunHalves];
+      for (int half = 0; p.x_by_group && half < kRunHalves; ++half) {
+        const int64_t at = Min(k + half * kHalfBlock, block.depth - 1);
+        largest[half] = groups.At(XOffset(p, block) - block.k + row * p.depth, block.k + at);
+      }
+      run.Set(p, values, p.x_by_group ? largest : nullptr);
       for (int i = 0; i < blocks; ++i) to[i * block.rows].Set(p, run, i);
     }
   });
@@ -138,7 +144,7 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
   constexpr int kWidth = Tile::kWidth, kPerPanel = Tile::kPerPanel, kPanels = Tile::kPanels;
   constexpr bool kKnown = kExtras != Extras::kAny;
   // In each panel, to cover the latency of memory. There are half as many streams as usual.
-  constexpr int kLinesAhead = kL2Lead ? 2 * kL2Lead / kCacheLine : 12;
+  const int lines_ahead = L2Lead() ? 2 * L2Lead() / kCacheLine : 12;
   // A good prefetcher keeps up by itself once a tile reads enough lines at a time.
   constexpr bool kPrefetch = kWeakPrefetcher || kPanels * Packed::kBlockBytes <= 8 * kCacheLine;
   const auto& p = static_cast<const QuantizedProduct&>(product);
@@ -170,7 +176,7 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
       stored[v / kPerPanel] = WordsAt(p, outputs[v].panel, block.k);
     }
     // So long a lead skips much of a small layer, unless the first lines are asked for at once.
-    for (int line = 0; kL2Lead && column == 0 && line < kLinesAhead; ++line) {
+    for (int line = 0; L2Lead() && column == 0 && line < lines_ahead; ++line) {
       BFC_UNROLL for (auto* first : stored) PrefetchWeights(Address(first) + line * kCacheLine);
     }
     GroupReader<kWidth> scale_reader(p, p.scale, outputs), offset_reader(p, p.offset, outputs);
@@ -195,7 +201,7 @@ void AccumulatePanels(const Product& product, const Block& block, const void* pr
       Tile codes = {{}, has_zeros ? zeros : nullptr, table, is_split};
       BFC_UNROLL for (int i = 0; i < kPanels; ++i) {
         BFC_UNROLL for (int line = 0; line < Packed::kWords; ++line) {
-          if (kPrefetch) PrefetchWeights(Address(stored[i]) + (kLinesAhead + line) * kCacheLine);
+          if (kPrefetch) PrefetchWeights(Address(stored[i]) + (lines_ahead + line) * kCacheLine);
         }
         if (widen) widen(stored[i], table, widened[i]);
         codes.panels[i] = widen ? widened[i] : stored[i];

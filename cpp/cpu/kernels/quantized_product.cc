@@ -9,6 +9,9 @@
 #include "cpu/kernels/rounded_strips.h"
 
 namespace bfc::cpu::BFC_ISA {
+
+ProductKernel RoundedGroupsKernel();  // in rounded_groups.cc
+
 namespace {
 
 using Float = FloatKind<float>;
@@ -180,6 +183,8 @@ void UseRounded(ProductKernel& kernel, const QuantizedProduct& p, int64_t rows) 
 }  // namespace
 
 ProductKernel ChooseQuantized(const QuantizedProduct& p, int64_t rows) {
+  const int most_flat_rows = p.packing == kNibblePacking ? kMaxFlatRows : kFlatRows;
+  if (p.x_by_group && rows > most_flat_rows) return RoundedGroupsKernel();
   ProductKernel kernel = {};
   kernel.word_bytes = sizeof(float);
   kernel.depth_step = kBlock;

@@ -27,7 +27,7 @@ constexpr Tuning kTuning = tuning::BFC_TUNING;
 constexpr Tiles kFloatTiles = kTuning.floats, kIntTiles = kTuning.integers;
 constexpr int kMemoryStreams = kTuning.memory_streams;
 constexpr bool kWeakPrefetcher = kTuning.weak_prefetcher, kLargeL2 = kTuning.large_l2;
-constexpr int kL2Lead = kTuning.l2_lead;
+BFC_INLINE int L2Lead() { return kLargeL2 ? kCore.l2_lead : 0; }
 
 // For the cases of a switch that the handlers in ffi/ have already refused. Switches list those
 // cases and have no default, so that a new type fails to compile until each of them handles it.
@@ -59,7 +59,9 @@ BFC_INLINE void Prefetch(uintptr_t address) {
 BFC_INLINE uintptr_t Address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
 
 // Prefetches a line of a stream of weights, into the cache that suits this CPU.
-BFC_INLINE void PrefetchWeights(uintptr_t address) { Prefetch<(kL2Lead > 0)>(address); }
+BFC_INLINE void PrefetchWeights(uintptr_t address) {
+  L2Lead() ? Prefetch<true>(address) : Prefetch<false>(address);
+}
 
 // Prefetches a stream that is being read at `p`, on a core that needs the help.
 BFC_INLINE void KeepAhead(const void* p, int bytes = 2048) {
