@@ -166,3 +166,16 @@ def test_a_budget_and_a_file(rng, tmp_path):
     )
     np.testing.assert_array_equal(fast(loaded, x), fast(small, x))
     assert error(fast(loaded, x), run(fun, params, x)) < 0.1
+
+
+def test_an_equinox_model_and_what_explain_says_of_it(rng):
+    eqx = pytest.importorskip("equinox")
+    key, x = jax.random.key(0), normal(rng, 32, 4, 4)
+    model = eqx.nn.Sequential([eqx.nn.Conv2d(32, 32, 3, 1, 1, groups=n, key=key) for n in (1, 32)])
+    small = bfc.equinox.quantize(model, example=(x,))
+    assert [is_packed(layer.weight) for layer in small.layers] == [True, False]
+    assert 0 < error(small(x), run(model, x)) < 0.02
+    rows = bfc.explain(lambda model, x: model(x), small, x)
+    assert [(row.kind, row.native, row.copied) for row in rows] == [
+        ("convolution", True, False)
+    ] * 2
