@@ -150,6 +150,37 @@ def test_division_after_the_product():
     check(fun, Q, K, V)
 
 
+def test_empty_rows_that_the_program_clears():
+    def cleared(s):
+        mask = padding(s, LENGTHS)
+        weights = jax.nn.softmax(jnp.where(mask, s, -jnp.inf))
+        return jnp.where(mask.any(-1, keepdims=True), weights, 0)
+
+    def with_epsilon(q, k, v):
+        s = jnp.where(mask := padding(s := q @ k.mT, LENGTHS), s, -jnp.inf)
+        e = jnp.where(mask, jnp.exp(s - s.max(-1, keepdims=True)), 0)
+        return e @ v / (e.sum(-1, keepdims=True) + 1e-9)
+
+    check(with_gradients(attend(softmax=cleared)), Q, K, V, backward=1)
+    check(with_epsilon, Q, K, V)
+
+
+def test_terms_of_a_bias_that_cancel():
+    def change(s, mask):
+        shown_again = jnp.where(causal(s), 0, -1e9) + jnp.where(distance(s) == -3, 1e9, 0)
+        return s + (mask * 1e9 + -1e9) + shown_again
+
+    check(attend(change), Q, K, V, (arrays((T, S))[0] > 0).astype(np.float32))
+
+
+def test_two_results_that_split_the_width_differently():
+    def fun(q, k, v):
+        weights = jax.nn.softmax(q @ k.mT)
+        return [(n * weights @ v).reshape(6, T, n, -1).swapaxes(1, 2) for n in (2, 4)]
+
+    check(fun, Q, K, K + 1)
+
+
 @pytest.mark.parametrize("which", range(2))
 def test_one_gradient_alone(which):
     check(jax.grad(lambda *a: attend()(*a).sum(), which), Q, K, V, backward=1)
@@ -327,6 +358,23 @@ def wrong_total(q, k, v):
     return e / e.sum(-1)[..., None, :] @ q
 
 
+def shown_again(s):
+    """The second mask is needed, because tanh undoes the first."""
+    s = jnp.tanh(jnp.where(mask := causal(s), s, -jnp.inf))
+    e = jnp.where(mask, jnp.exp(s - s.max(-1, keepdims=True)), 0)
+    return e / e.sum(-1, keepdims=True)
+
+
+def with_edges(q, k, v):
+    """The second product looks like the gradient of v, but its other side varies by key."""
+    weights = jax.nn.softmax(q @ k.mT)
+    return weights @ v, jnp.einsum("bhqk,bhqkd->bhkd", weights, q[..., None, :5] * v[:, :, None])
+
+
+def unnormalized(s):
+    return jnp.exp(s - s.max(-1, keepdims=True))
+
+
 @jax.custom_vjp
 def doubles_some(s):
     return s
@@ -342,6 +390,11 @@ DECLINED = {
     "squared": attend(softmax=lambda s: jax.nn.softmax(s) ** 2),
     "values from weights": lambda q, k, v: (w := jax.nn.softmax(q @ k.mT)) @ (w.mT @ q),
     "another row's total": wrong_total,
+    "a total of some keys": attend(softmax=shown_again),
+    "features of edges": with_edges,
+    "one key": lambda q, k, v: attend(softmax=unnormalized)(q, k[:, :, :1], v[:, :, :1]),
+    "keys of no width": lambda q, k, v: attend()(q[..., :0], k[..., :0], v),
+    "values of no width": lambda q, k, v: attend()(q, k, v[..., :0]),
 }
 
 

@@ -5,6 +5,7 @@ and a program may not stop the gradient of the maximum. All come to the same pol
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +13,15 @@ from typing import Any, NamedTuple
 from jax_biasfc._fusion.attention import expressions, softmax
 from jax_biasfc._fusion.attention.expressions import Constant, Expression, Operation, Reader
 from jax_biasfc._fusion.attention.layouts import Leaf, Place, Run
-from jax_biasfc._fusion.attention.softmax import Multiply, Replace, Scale, Softmax, Tanh
+from jax_biasfc._fusion.attention.softmax import (
+    Add,
+    Change,
+    Multiply,
+    Replace,
+    Scale,
+    Softmax,
+    Tanh,
+)
 from jax_biasfc._fusion.graph import Value
 
 Term = frozenset[tuple[Any, int]]  # factors, and their powers
@@ -79,13 +88,21 @@ def _power(base: Polynomial | None, exponent: float) -> Polynomial | None:
     return times(*[base] * abs(int(exponent)))
 
 
+def _keeps_hidden(change: Change) -> bool:
+    """Whether a score of -inf is still that afterwards."""
+    if isinstance(change, Replace):
+        return change.fill == -math.inf
+    return change.factor > 0 if isinstance(change, Scale) else isinstance(change, Add)
+
+
 class Algebra:
     def __init__(self, reader: Reader, found: Softmax, places: Mapping[Value, Place]) -> None:
         """`places` has the values that are computed from the scores, and are as large."""
         self._reader, self._softmax, self._places = reader, found, places
         self._sums: dict[Leaf, Polynomial | None] = {}
         # Where these hide a key, EXP is zero already.
-        masks = (c for c in found.changes if isinstance(c, Replace) and c.fill == -math.inf)
+        last = itertools.takewhile(_keeps_hidden, reversed(found.changes))
+        masks = (change for change in last if isinstance(change, Replace))
         self._implied = {(mask._replace(fill=0.0), 1) for mask in masks}
 
     def of(self, value: Value) -> Polynomial | None:

@@ -134,15 +134,14 @@ class Call:
         return summed
 
     def _lower(self, attention: Attention, lowering: masks.Lowering) -> None:
-        changes, steps = attention.softmax.changes, lowering.steps(attention.softmax.changes)
+        steps = lowering.steps(attention.softmax.changes)
         self._scale = steps.pop(0).value if steps and steps[0].kind is Kind.SCALE else 1.0
         if sum(step.kind is Kind.TANH for step in steps) > 1:
             raise DeclinedError("its scores go through tanh twice")
         self._score_steps, self._steps = len(steps), steps + lowering.steps(attention.steps_after)
-        # A row of -inf has weights of NaN. They vanish if the mask is applied to them too.
-        hiding = [c for c in changes if isinstance(c, Replace) and c.fill == -math.inf]
-        again = [mask._replace(fill=0.0) in attention.steps_after for mask in hiding]
-        self._empty_rows_are_zero = any(again)
+        # A row of -inf has weights of NaN. Programs clear those with a second mask, which need not
+        # be spelled as the first is.
+        self._empty_rows_are_zero = any(isinstance(s, Replace) for s in attention.steps_after)
 
     def _width_digits(self, width: int, runs: Sequence[Run]) -> list[Run]:
         fine = layouts.refined([Run(self._size, 1), Run(width, self._size), *runs])
@@ -170,8 +169,9 @@ class Call:
         """The digits of a result as it is stored: in the program's own order, if a kernel can."""
         width = self.width if name in ("d_q", "d_k") else self.value_width
         lines = self._keys if name in ("d_k", "d_v") else self._rows
-        place = next((r.place for r in self._results if r.name.replace("sums", "out") == name), ())
-        wide = self._width_digits(width, layouts.flat(place))
+        places = [r.place for r in self._results if r.name.replace("sums", "out") == name]
+        wide = self._width_digits(width, [digit for p in places for digit in layouts.flat(p)])
+        place = places[0] if places else ()
         digits = [*self._groups, *lines, *wide]
         wanted = layouts.among(digits, layouts.flat(place))
         keys = layouts.joined(Run(key.size, _packed(wanted).stride(key)) for key in self._keys)
@@ -292,7 +292,8 @@ class Call:
                     found.append(self._finished(result, sums, digits))
                 else:
                     is_total = result.name == "total"
-                    of_empty_row = jnp.nan if is_total else -jnp.inf
+                    empty_total = 0.0 if self._empty_rows_are_zero else jnp.nan
+                    of_empty_row = empty_total if is_total else -jnp.inf
                     array = jnp.where(total == 0, of_empty_row, total if is_total else largest)
                     found.append(self._finished(result, array, by_row))
         return found

@@ -268,7 +268,12 @@ class Lowering:
             return self._added(operands[0])
         if operands := operands_of(bias, "add"):
             steps = [step for operand in operands for step in self._added(operand)]
-            if sum(step.kind is Kind.ADD for step in steps) < 2 or not self._by_key(bias):
+            # Terms that are there to cancel, as in `mask * 1e9 + -1e9`, would round a score away
+            # if they were added to it in turn.
+            may_cancel = any(self._by_row(term) and self._by_key(term) for term in operands)
+            may_cancel |= any(step.value > 0 for step in steps)
+            is_small = sum(step.kind is Kind.ADD for step in steps) > 1 and self._by_key(bias)
+            if not may_cancel and not is_small:
                 return steps
         distance = self._distance(bias) if bias.dtype == FLOAT32 else None
         return [distance or Step(Kind.ADD, array=bias)]

@@ -261,8 +261,10 @@ def find(reader: Reader, found: Softmax) -> tuple[Attention, Collection[Node]]:
     is_step = (n == 1 and isinstance(f, Multiply | Replace) for f, n in attention.after or ())
     if attention.v is None or not all(is_step):
         raise DeclinedError(_UNKNOWN)
-    if attention.d_out and attention.d_out[1] != attention.v[1]:
-        raise DeclinedError(_UNKNOWN)
+    if attention.d_out:
+        d_out, width = attention.d_out
+        if width != attention.v[1] or expressions.varies(d_out, found.keys):
+            raise DeclinedError(_UNKNOWN)
     return attention, region.nodes
 
 

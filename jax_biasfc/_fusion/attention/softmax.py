@@ -99,6 +99,8 @@ def check_product(node: Node) -> None:
     for aval in equations.avals_of(node.eqn):
         if aval.dtype not in FLOATS:
             raise DeclinedError(f"it multiplies {aval.dtype}")
+        if not aval.size:
+            raise DeclinedError("its heads have no width")
     if dot.names_algorithm and dot.precision not in _ALGORITHMS:
         raise DeclinedError("its precision names an algorithm")
 
@@ -225,6 +227,6 @@ def find(reader: Reader, exp: Node) -> Softmax | None:
     found = ((leaf, pair) for leaf in products if (pair := factors(reader, leaf, keys)))
     # An outer product is more likely to be a bias.
     product, pair = max(found, key=lambda both: both[1][2], default=(None, None))
-    if product is None or pair is None:
+    if product is None or pair is None or not keys:
         return None
     return Softmax(result, largest, keys, scores, product, *pair)
