@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from jax_biasfc._base import dot_eqns, dtypes, equations
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import costs
 
 _LANES = 16  # A row of this many entries fills a vector.
 _SMALL = 1 << 12  # Even one at a time, so many entries take no longer than leaving a chain does.
@@ -117,7 +117,7 @@ def suits_product(eqn: JaxprEqn) -> bool:
     """Whether a chain takes the product, sooner than end there."""
     sizes, factors = Sizes.of(eqn), equations.avals_of(eqn)[:2]
     in_bf16 = all(aval.dtype == dtypes.BFLOAT16 for aval in factors)
-    if in_bf16 and policy.suits_amx(min(sizes.rows, sizes.columns)):
+    if in_bf16 and costs.suits_amx(min(sizes.rows, sizes.columns)):
         return False
     times = of_product(sizes)
     return times.chain < 2 * times.xla + ENTRY.chain

@@ -10,7 +10,7 @@ from jax_biasfc._base.axes import STACK
 from jax_biasfc._primitive.op import Operands
 from jax_biasfc._primitive.product import Plan, Product
 from jax_biasfc._runtime import ffi
-from jax_biasfc._runtime.policy import ProductWork
+from jax_biasfc._runtime.costs import ProductWork
 
 
 def interleaving(roles: str) -> re.Match[str] | None:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from jax_biasfc._base import axes, dtypes, formulas, mesh_types
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._runtime import exporting, policy
+from jax_biasfc._runtime import costs, exporting, policy
 
 Operands = Mapping[str, Array]
 Types = Mapping[str, Any]  # the abstract values of some operands
@@ -147,7 +147,7 @@ class Op(abc.ABC):
     def native(self, operands: Operands) -> list[Array]:
         """The results, from a kernel."""
 
-    def work(self, operands: Operands) -> policy.Work | None:
+    def work(self, operands: Operands) -> costs.Work | None:
         """What the policy needs to know of a product. Reads only shapes and types."""
         return None
 

@@ -20,8 +20,8 @@ from jax_biasfc._base.axes import LANE, STACK
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._primitive.channelwise import sum_gradient
 from jax_biasfc._primitive.op import Op, Operands, Types, op_p
-from jax_biasfc._runtime import ffi, policy
-from jax_biasfc._runtime.policy import ProductWork
+from jax_biasfc._runtime import costs, ffi
+from jax_biasfc._runtime.costs import ProductWork
 
 
 class Plan(NamedTuple):
@@ -182,7 +182,7 @@ class Product(Op):
         if not dot_eqns.asks_for_bf16(self.precision) or self.target != "dense":
             return False
         rows = axes.count(self.plan.rows, self.sizes(operands))
-        return self.dtype != dtypes.FLOAT64 and policy.pays_to_round(
+        return self.dtype != dtypes.FLOAT64 and costs.pays_to_round(
             operands["w"].dtype.name, rows, indexed="index" in operands
         )
 

@@ -16,7 +16,7 @@ from jax_biasfc._formats.parts import Parts
 from jax_biasfc._primitive.op import Operands, Types
 from jax_biasfc._primitive.product import Plan, Product
 from jax_biasfc._runtime import ffi
-from jax_biasfc._runtime.policy import ProductWork
+from jax_biasfc._runtime.costs import ProductWork
 
 # The operand that holds each part of the weights, in the order of the custom call.
 _OPERANDS = {"codes": "w"} | {name: f"w_{name}" for name in parts.SCALING}

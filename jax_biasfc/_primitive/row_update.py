@@ -13,7 +13,7 @@ from jax_biasfc._base import axes, dtypes
 from jax_biasfc._base.index_eqns import Update
 from jax_biasfc._primitive.op import Op, Operands
 from jax_biasfc._runtime import ffi
-from jax_biasfc._runtime.policy import UpdateWork
+from jax_biasfc._runtime.costs import UpdateWork
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

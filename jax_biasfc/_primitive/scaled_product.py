@@ -13,7 +13,7 @@ from jax_biasfc._base import dtypes
 from jax_biasfc._base.dtypes import DType
 from jax_biasfc._primitive.op import Op, Operands, Types
 from jax_biasfc._runtime import ffi
-from jax_biasfc._runtime.policy import ProductWork
+from jax_biasfc._runtime.costs import ProductWork
 
 _WEIGHTS = ("codes", "index", "scale_row", "scale", "zero_point")
 

@@ -17,7 +17,7 @@ from jax_biasfc._formats.parts import PANEL, round_up
 from jax_biasfc._formats.weights import QuantizedWeights
 from jax_biasfc._primitive.quantized_product import QuantizedProduct
 from jax_biasfc._rewrite.views import View
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import costs, policy
 
 
 def stand_in(q: QuantizedWeights) -> Any:
@@ -37,7 +37,7 @@ def describe(q: QuantizedWeights) -> str:
     return str(q._layout.format)
 
 
-def predict(q: QuantizedWeights, rows: Any, dtype: DType) -> policy.Choice:
+def predict(q: QuantizedWeights, rows: Any, dtype: DType) -> costs.Choice:
     """What lowering will do with a product of one of the matrices."""
     layout = q._layout
     operands = QuantizedProduct.weight_operands(layout.types, "", "n", "k")

@@ -23,7 +23,7 @@ from jax_biasfc._rewrite.sources import Source
 from jax_biasfc._rewrite.values import Value, is_static
 from jax_biasfc._rewrite.views import View
 from jax_biasfc._runtime import policy
-from jax_biasfc._runtime.policy import Choice
+from jax_biasfc._runtime.costs import Choice
 
 WATCHED = Choice(False, "it is being quantized")
 

@@ -1,4 +1,4 @@
-"""Whether a call takes a kernel or its formula. docs/performance.md explains each rule.
+"""Whether a call takes a kernel or its formula. `costs` says which is faster.
 
 The facts arrive in stages, and each stage has its function here:
 
@@ -10,7 +10,6 @@ The facts arrive in stages, and each stage has its function here:
 `implementation="native"` takes a kernel or raises. It never falls back.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, ParamSpec, Protocol
@@ -22,59 +21,11 @@ from jax.extend.core import get_opaque_trace_state
 
 from jax_biasfc._base import checks, dtypes, mesh_types
 from jax_biasfc._base.dtypes import DType
-from jax_biasfc._runtime import backends, exporting
+from jax_biasfc._runtime import backends, costs, exporting
+from jax_biasfc._runtime.costs import Choice, UpdateWork, Work
 
 _Arguments = ParamSpec("_Arguments")
 Types = Mapping[str, Any]  # the abstract values of an op's operands, by name
-
-# The thresholds of the CPU's rules. Those that count weights count elements, and not bytes.
-_SMALL, _SMALL_WIDE = 1 << 14, 1 << 16  # With fewer weights, XLA's inlined loop beats any call.
-_SMALL_CACHE = 1 << 12  # From here on, a call costs less than XLA's copy of a cache.
-_FEW_ROWS = 64  # Up to here, reading the weights bounds the time.
-_MANY_ROWS = 256  # Beyond this, a copy of the weights costs little beside the arithmetic.
-_INTERLEAVED_ROWS = 32  # Beyond this, XLA's faster arithmetic repays its copy of a cache.
-_AMX_ROWS = 32  # Beyond this, XLA with AMX outruns the kernels on int8 or bf16.
-_ROW_COST = 32  # To write one row takes as long as XLA takes to rewrite this many entries.
-_SHALLOW = 64  # XLA fuses a sum of fewer terms with its neighbours.
-_TINY = 1 << 12  # Many products of up to this many multiplications have a kernel of their own.
-_THIN = 32  # A second side with up to this many columns may be the activations.
-_COSTLY_TRANSPOSE = 1 << 18  # This many entries are beyond a core's own cache.
-_BEYOND_CACHE = 1 << 21  # This many weights come from memory at every call.
-_LONG_SIDE = 2048  # A matrix with both sides this long gains from prefetching at any row count.
-_FRESH_BYTES = 32 << 20  # From this size on, malloc maps new pages for every array.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ProductWork:
-    """`groups` products of `[rows, depth]` and `[depth, columns]`."""
-
-    groups: int
-    rows: int
-    depth: int
-    columns: int
-    indexed: bool  # the weights are picked from a stack, which XLA would copy
-    weights: str  # a type's name, or "quantized"
-    interleaved: bool = False  # the groups' matrices alternate row by row, and XLA would sort them
-    is_rewritten: bool = False  # it is the program's own, so a chain may take it if we do not
-    in_bf16: bool = False  # the kernel would get both sides as bfloat16
-    in_int8: bool = False  # both sides are int8, with no zero points
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class UpdateWork:
-    """Writing `updated` of an array's `entries`, in runs of `width`."""
-
-    entries: int
-    updated: int
-    width: int
-
-
-Work = ProductWork | UpdateWork
-
-
-class Choice(NamedTuple):
-    native: bool
-    reason: str
 
 
 class Call(Protocol):
@@ -114,7 +65,9 @@ def native_when_alone(op: Callable[_Arguments, Array]) -> Callable[_Arguments, A
         if (
             kwargs.get("implementation") is None
             and _is_eager()
-            and any(isinstance(v, Array | np.ndarray) and pays_alone(v.nbytes) for v in values)
+            and any(
+                isinstance(v, Array | np.ndarray) and costs.pays_alone(v.nbytes) for v in values
+            )
             # "native" would refuse some calls that the default accepts.
             and not any(map(np.iscomplexobj, values))
             and _runs_on_one_cpu([value for value in values if isinstance(value, Array)])
@@ -188,101 +141,11 @@ def choose(work: Work | None, platform: str | None) -> Choice:
     if platform == "cuda":
         return Choice(False, "the CUDA kernels have not been timed on a GPU")
     if isinstance(work, UpdateWork):
-        return _cpu_update(work)
+        return costs.of_update(work)
     if work is not None:
-        return _cpu_product(work)
+        return costs.of_product(work)
     # A lowering cannot see its neighbours, and among elementwise ones a kernel doubles the time.
     return Choice(False, "XLA fuses it with its neighbours")
-
-
-def _cpu_update(work: UpdateWork) -> Choice:
-    if work.entries < _SMALL_CACHE or 2 * work.updated > work.entries:
-        return Choice(False, "too small to pay for a call")
-    if work.updated // work.width * _ROW_COST > work.entries or work.entries // work.width >= 2**31:
-        return Choice(False, "it writes too many short rows")
-    return Choice(True, "XLA would rewrite the whole array")
-
-
-def _cpu_product(work: ProductWork) -> Choice:
-    matrix = work.depth * work.columns
-    wide = work.weights in ("float32", "float64")
-    if work.weights == "quantized":
-        return Choice(True, "XLA would unpack the weights in memory")
-    small = _SMALL_CACHE if work.interleaved else _SMALL_WIDE if wide else _SMALL
-    if work.groups * matrix < small:
-        return Choice(False, "too small to pay for a call")
-    if (
-        work.is_rewritten
-        and wide
-        and not (work.indexed or work.interleaved)
-        and matrix < _BEYOND_CACHE // 2
-    ):
-        return Choice(False, "alone, it is no faster while its weights are in cache")
-    is_narrow_stack = work.indexed and work.weights == "bfloat16"
-    if is_narrow_stack and work.rows > (_INTERLEAVED_ROWS if work.interleaved else _MANY_ROWS):
-        return Choice(True, "XLA would widen the whole stack to take a matrix from it")
-    if work.interleaved:
-        if work.rows <= _INTERLEAVED_ROWS:
-            return Choice(True, "XLA would copy the cache to put its heads first")
-        return Choice(False, "XLA is as fast with many rows")
-    if (work.in_bf16 or work.in_int8) and not work.indexed and suits_amx(work.rows):
-        kind = "bf16" if work.in_bf16 else "int8"
-        return Choice(False, f"XLA multiplies many rows of {kind} with AMX")
-    if work.weights in ("int8", "uint8") or (not wide and work.rows <= _MANY_ROWS):
-        return Choice(True, "XLA would widen the weights in memory")
-    if work.depth < _SHALLOW and work.rows > _FEW_ROWS:
-        return Choice(False, "XLA fuses so short a sum with its neighbours")
-    if work.in_bf16 and backends.instruction_set() == "avx512bf16":
-        return Choice(True, "the kernel multiplies pairs of bf16")
-    if work.groups > 1 and wide and not work.indexed and _is_stubby(work):
-        return Choice(False, "XLA is faster on many small matrices")
-    if work.rows <= _FEW_ROWS:
-        return Choice(True, "few rows")
-    if work.indexed and work.rows <= _MANY_ROWS:
-        return Choice(True, "XLA would copy the weights out of their stack")
-    if work.rows <= _MANY_ROWS and matrix >= _BEYOND_CACHE:
-        return Choice(True, "large weights, fetched while the kernel multiplies")
-    # A narrow lead, so it is claimed only where it has been measured.
-    measured = backends.instruction_set() in ("avx2", "avx512bw") and work.weights != "float64"
-    if measured and min(work.depth, work.columns) >= _LONG_SIDE:
-        return Choice(True, "very large weights, fetched while the kernel multiplies")
-    if work.groups * work.rows * work.columns * 4 >= _FRESH_BYTES:
-        return Choice(True, "a large result, written to huge pages")
-    return Choice(False, "XLA is as fast with many rows")
-
-
-def _is_stubby(work: ProductWork) -> bool:
-    """Whether its rows are few, and still its result or `x` is nearly as large as its weights."""
-    is_tiny = work.rows * work.depth * work.columns <= _TINY
-    return not is_tiny and min(work.depth, work.columns) < 4 * work.rows <= 4 * _FEW_ROWS
-
-
-def pays_to_swap(long: int, depth: int, short: int) -> bool:
-    """Whether `[long, depth] @ [depth, short]` should take its first side for the weights.
-
-    The result then comes out transposed, which slows what XLA fuses with it.
-    """
-    return short <= _THIN and (long * short < _COSTLY_TRANSPOSE or depth >= 16 * short)
-
-
-def suits_amx(rows: int) -> bool:
-    """Whether to leave XLA a product of two int8 or two bf16 sides, which it runs with AMX."""
-    return rows > _AMX_ROWS and backends.has_amx()
-
-
-def pays_to_round(weights: str, rows: int, *, indexed: bool) -> bool:
-    """Whether a kernel follows a `precision` that asks for bf16. If not, it is more exact.
-
-    To round wider weights is to copy them, and with an index their whole stack.
-    """
-    if weights in ("float32", "float16"):
-        return not indexed and isinstance(rows, int) and rows > _FEW_ROWS
-    return weights == "bfloat16"
-
-
-def pays_alone(array_bytes: int) -> bool:
-    """Whether a channelwise kernel is faster on the CPU for a call with no neighbours to fuse."""
-    return array_bytes >= _FRESH_BYTES
 
 
 def may_chain() -> bool:

@@ -8,7 +8,7 @@ from helpers import integers, kernels_in
 from jax.sharding import AxisType
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import ffi, policy
+from jax_biasfc._runtime import costs, ffi
 
 pytestmark = pytest.mark.cpu
 
@@ -28,7 +28,7 @@ def targets(monkeypatch):
 
 @pytest.fixture
 def all_are_large(monkeypatch):
-    monkeypatch.setattr(policy, "pays_alone", lambda result_bytes: True)
+    monkeypatch.setattr(costs, "pays_alone", lambda result_bytes: True)
 
 
 def test_only_a_large_eager_call_takes_the_kernel(targets, rng):

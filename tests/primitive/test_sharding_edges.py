@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import normal, spec
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import costs, policy
 
 pytestmark = pytest.mark.cpu
 
@@ -86,7 +86,7 @@ def test_sums_across_devices_are_rounded_once(mode):
 
 @pytest.mark.parametrize("mode", meshes.MODES)
 def test_the_default_judges_each_device_s_part(mode, monkeypatch):
-    monkeypatch.setattr(policy, "choose", lambda work, _: policy.Choice(work.rows == 3, ""))
+    monkeypatch.setattr(policy, "choose", lambda work, _: costs.Choice(work.rows == 3, ""))
     x, mesh = normal(12, 128), meshes.square(mode)
     for rows, kernels in ("ab", ["dense"]), ("a", []):
         compiled, y = run(bfc.fc, meshes.put(mesh, x, rows), W)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import backends, policy
+from jax_biasfc._runtime import backends, costs, policy
 
 cuda_build = pytest.mark.skipif(not backends.has_kernels("cuda"), reason="built without CUDA")
 on_gpu = pytest.mark.skipif(
@@ -132,7 +132,7 @@ def test_cuda_handlers_accept_what_python_sends(target, monkeypatch):
 
 @cuda_build
 def test_zero_points_take_the_formula(monkeypatch):
-    monkeypatch.setattr(policy, "choose", lambda work, platform: policy.Choice(True, "measured"))
+    monkeypatch.setattr(policy, "choose", lambda work, platform: costs.Choice(True, "measured"))
 
     def lowered(implementation):
         fun = jax.jit(lambda x, w: bfc.fc_int8(x, w, x_zero_point=1, implementation=implementation))
@@ -151,7 +151,7 @@ def test_the_default_leaves_cuda_to_xla(name):
 
 @cuda_build
 def test_the_policy_alone_turns_a_kernel_on(monkeypatch):
-    monkeypatch.setattr(policy, "choose", lambda work, platform: policy.Choice(True, "measured"))
+    monkeypatch.setattr(policy, "choose", lambda work, platform: costs.Choice(True, "measured"))
     fun = jax.jit(lambda x, w: bfc.fc(x, w))
     assert helpers.kernels_in(for_cuda(fun, normal(1, 97), normal(97, 41))) == ["dense"]
 

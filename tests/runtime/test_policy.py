@@ -1,4 +1,4 @@
-"""Each of the default's thresholds from both sides, and back ends that lack a kernel."""
+"""A clear case of each side of each of the default's terms, and back ends that lack a kernel."""
 
 import pathlib
 
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_biasfc as bfc
-from jax_biasfc._runtime import backends, policy
+from jax_biasfc._runtime import backends, costs, policy
 
 pytestmark = pytest.mark.cpu
 
@@ -25,38 +25,29 @@ def takes_kernel(rows, depth, columns, weights="float32", stacked=False, groups=
     return bool(helpers.kernels_in(jax.jit(jax.vmap(fc) if groups else fc).lower(x, w)))
 
 
-# For each threshold, the nearest product that takes the kernel, and the nearest that does not.
-EDGES = {
-    "small": ((1, 256, 256), (1, 255, 257)),
-    "small, narrow weights": ((1, 128, 128, "bfloat16"), (1, 127, 129, "bfloat16")),
-    "small, int8 weights": ((999, 128, 128, "int8"), (999, 127, 129, "int8")),
-    "small, in groups": (
-        (1, 64, 64, "float32", False, (16,)),
-        (1, 64, 64, "float32", False, (15,)),
+# For each term of the cost, a product that takes the kernel, and a like one that does not.
+PAIRS = {
+    "a call": ((1, 512, 512), (1, 128, 128)),
+    "widening": ((1, 160, 160, "bfloat16"), (1, 64, 64, "bfloat16")),
+    "widening int8": ((999, 160, 160, "int8"), (9, 32, 32, "int8")),
+    "groups": ((1, 64, 64, "float32", False, (64,)), (1, 64, 64, "float32", False, (4,))),
+    "rows": ((16, 1024, 1024), (128, 1024, 1024)),
+    "rows, narrow weights": ((128, 1024, 1024, "float16"), (1024, 1024, 1024, "float16")),
+    "rows, in groups": (
+        (4, 64, 128, "float32", False, (99,)),
+        (32, 64, 128, "float32", False, (99,)),
     ),
-    "narrow weights": ((256, 128, 128, "bfloat16"), (257, 128, 128, "bfloat16")),
-    "few rows": ((64, 256, 256), (65, 256, 256)),
-    "few rows, in groups": (
-        (16, 64, 128, "float32", False, (99,)),
-        (17, 64, 128, "float32", False, (99,)),
-    ),
-    "tiny, in groups": (
-        (16, 16, 16, "float32", False, (999,)),
-        (17, 16, 16, "float32", False, (999,)),
-    ),
-    "shallow": ((65, 64, 2**16), (65, 63, 2**16)),
-    "shallow, few rows": ((64, 63, 2**16), (65, 63, 2**16)),
-    "stacked": ((256, 256, 256, "float32", True), (257, 256, 256, "float32", True)),
-    "stacked, bf16": ((999, 128, 128, "bfloat16", True), (999, 128, 128, "float16", True)),
-    "beyond the cache": ((256, 1024, 2048), (256, 1024, 2047)),
-    "beyond the cache, many rows": ((256, 1024, 2048), (257, 1024, 2048)),
-    "fresh pages": ((8192, 64, 1024), (8191, 64, 1024)),
+    "a short sum": ((100, 128, 2**14, "float16"), (100, 16, 2**14, "float16")),
+    "a stack": ((128, 1024, 1024, "float32", True), (512, 1024, 1024, "float32", True)),
+    "a bf16 stack": ((4096, 256, 256, "bfloat16", True), (4096, 256, 256, "float16", True)),
+    "weights from memory": ((128, 1024, 4096), (128, 1024, 512)),
+    "fresh pages": ((16384, 128, 1024), (2048, 128, 1024)),
 }
 
 
-@pytest.mark.parametrize("edge", EDGES)
-def test_threshold(edge):
-    assert [takes_kernel(*product) for product in EDGES[edge]] == [True, False]
+@pytest.mark.parametrize("term", PAIRS)
+def test_cost(term):
+    assert [takes_kernel(*product) for product in PAIRS[term]] == [True, False]
 
 
 def rewritten_to_kernel(fun, *shapes, dtype="bfloat16"):
@@ -64,45 +55,41 @@ def rewritten_to_kernel(fun, *shapes, dtype="bfloat16"):
     return bool(helpers.kernels_in(jax.jit(bfc.accelerate(fun)).lower(*arrays)))
 
 
-@pytest.mark.parametrize(
-    ("native", "plain"),
-    [
-        ((512, 1024, 32), (512, 1024, 33)),
-        ((2**14, 256, 16), (2**14, 255, 16)),
-        ((2**14 - 1, 64, 16), (2**14, 64, 16)),
-    ],
-)
-def test_thresholds_of_weights_that_come_first(native, plain):
-    sizes = [((n, k), (k, m)) for n, k, m in (native, plain)]
-    found = [rewritten_to_kernel(jnp.matmul, *shapes, dtype="float32") for shapes in sizes]
-    assert found == [True, False]
+@pytest.mark.parametrize(("columns", "is_native"), [(8, True), (512, False)])
+def test_weights_that_come_first(columns, is_native):
+    shapes = (4096, 512), (512, columns)
+    assert rewritten_to_kernel(jnp.matmul, *shapes, dtype="float32") == is_native
 
 
-def test_thresholds_of_caches():
+def test_caches():
     def scores(q, k):
         return jnp.einsum("hgd,thd->hgt", q, k)
 
     def update(cache, new):
         return jax.lax.dynamic_update_slice(cache, new, (1, 0))
 
-    by_rows = [rewritten_to_kernel(scores, (2, rows, 64), (512, 2, 64)) for rows in (32, 33)]
-    assert by_rows == [True, False]
+    for rows, is_read_in_place in [(8, True), (128, False)]:
+        arrays = [
+            jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(2, rows, 64), (512, 2, 64)]
+        ]
+        found = helpers.kernels_in(jax.jit(bfc.accelerate(scores)).lower(*arrays))
+        assert ("interleaved" in found) == is_read_in_place
     for native, plain in [
-        (((64, 64), (1, 64)), ((63, 65), (1, 65))),
-        (((128, 128), (64, 128)), ((128, 128), (65, 128))),
-        (((128, 128), (8, 64)), ((128, 128), (9, 64))),
+        (((128, 128), (1, 128)), ((16, 16), (1, 16))),
+        (((128, 128), (16, 128)), ((128, 128), (120, 128))),
+        (((128, 128), (2, 64)), ((128, 128), (60, 64))),
     ]:
         assert [rewritten_to_kernel(update, *shapes) for shapes in (native, plain)] == [True, False]
     assert not rewritten_to_kernel(update, (512, 512), (1, 512), dtype="float32")
 
 
 @pytest.mark.parametrize("has_amx", [False, True])
-def test_threshold_of_rewritten_integers(has_amx, monkeypatch):
+def test_rewritten_integers(has_amx, monkeypatch):
     def fun(x, w):
         return jnp.matmul(x, w, preferred_element_type=jnp.int32)
 
     monkeypatch.setattr(backends, "has_amx", lambda: has_amx)
-    found = [rewritten_to_kernel(fun, (m, 128), (128, 128), dtype="int8") for m in (32, 33)]
+    found = [rewritten_to_kernel(fun, (m, 128), (128, 128), dtype="int8") for m in (8, 128)]
     assert found == [True, not has_amx]
 
 
@@ -125,16 +112,16 @@ def test_many_rows_of_bf16(instruction_set, monkeypatch):
     monkeypatch.setattr(backends, "instruction_set", lambda: instruction_set)
     monkeypatch.setattr(backends, "has_amx", lambda: False)
     has_pairs = instruction_set == "avx512bf16"
-    assert bf16_takes_kernel(257) == has_pairs
-    assert bf16_takes_kernel(257, "float32", precision="BF16_BF16_F32") == has_pairs
-    assert not bf16_takes_kernel(257, "float32")
-    assert not bf16_takes_kernel(257, depth=63)
+    assert bf16_takes_kernel(1024) == has_pairs
+    assert bf16_takes_kernel(1024, "float32", precision="BF16_BF16_F32") == has_pairs
+    assert not bf16_takes_kernel(1024, "float32")
+    assert not bf16_takes_kernel(1024, depth=16)
 
 
 def test_bf16_with_amx(monkeypatch):
     monkeypatch.setattr(backends, "has_amx", lambda: True)
-    assert [bf16_takes_kernel(rows) for rows in (32, 33)] == [True, False]
-    assert bf16_takes_kernel(33, "float32")
+    assert [bf16_takes_kernel(rows) for rows in (8, 128)] == [True, False]
+    assert bf16_takes_kernel(128, "float32")
 
 
 @pytest.mark.parametrize("has_amx", [False, True])
@@ -148,7 +135,7 @@ def test_fc_int8_and_chains_with_amx(has_amx, monkeypatch):
 
     monkeypatch.setattr(backends, "has_amx", lambda: has_amx)
     for fun, dtype in (bfc.fc_int8, "int8"), (bfc.accelerate(layers), "bfloat16"):
-        assert [bool(lowered(fun, rows, dtype)) for rows in (32, 33)] == [True, not has_amx]
+        assert [bool(lowered(fun, rows, dtype)) for rows in (8, 128)] == [True, not has_amx]
 
 
 def test_quantized_weights_take_the_kernel_at_any_size():
@@ -159,23 +146,23 @@ def test_quantized_weights_take_the_kernel_at_any_size():
 @pytest.mark.parametrize(
     ("instruction_set", "depth", "columns", "weights", "native"),
     [
-        ("avx2", 2048, 2048, "float32", True),
-        ("avx2", 2047, 2048, "float32", False),
-        ("avx2", 2048, 2047, "float32", False),
-        ("avx2", 2048, 2048, "float64", False),
-        ("portable", 2048, 2048, "float32", False),
+        ("avx2", 4096, 4096, "float32", True),
+        ("avx2", 1024, 4096, "float32", False),
+        ("avx2", 2048, 1024, "float32", False),
+        ("avx2", 4096, 4096, "float64", False),
+        ("portable", 4096, 4096, "float32", False),
     ],
 )
 def test_very_large_weights(instruction_set, depth, columns, weights, native, monkeypatch):
     monkeypatch.setattr(backends, "instruction_set", lambda: instruction_set)
-    work = policy.ProductWork(
-        groups=1, rows=257, depth=depth, columns=columns, indexed=False, weights=weights
+    work = costs.ProductWork(
+        groups=1, rows=1024, depth=depth, columns=columns, indexed=False, weights=weights
     )
     assert policy.choose(work, "cpu").native == native
 
 
 def test_a_call_on_its_own():
-    assert [policy.pays_alone(size) for size in (32 << 20, (32 << 20) - 1)] == [True, False]
+    assert [costs.pays_alone(size) for size in (1 << 30, 1 << 20)] == [True, False]
 
 
 def test_a_kernel_that_the_back_end_lacks(monkeypatch):

@@ -17,7 +17,7 @@ from jax_biasfc._rewrite.graph import Graph, variables
 from jax_biasfc._rewrite.pattern import Emitted, Pattern, Site
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.values import Value, is_static
-from jax_biasfc._runtime import exporting, policy
+from jax_biasfc._runtime import costs, exporting
 
 _Match = TypeVar("_Match")
 
@@ -91,7 +91,7 @@ def _weights_come_first(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
     only_lhs_is_stacked = lhs.best.is_sliced and not rhs.best.is_sliced
     lhs_is_narrower = lhs.best.source.dtype.itemsize < rhs.best.source.dtype.itemsize
     depth = axes.count(axes.without(left, result), sizes)
-    return policy.pays_to_swap(lhs_free, depth, rhs_free) or only_lhs_is_stacked or lhs_is_narrower
+    return costs.pays_to_swap(lhs_free, depth, rhs_free) or only_lhs_is_stacked or lhs_is_narrower
 
 
 def shared_entries(graph: Graph, eqn: JaxprEqn, x: Any, w: Any) -> int:

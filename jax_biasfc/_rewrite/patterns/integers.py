@@ -10,7 +10,7 @@ from jax_biasfc._rewrite import history, products
 from jax_biasfc._rewrite.pattern import Emitted, Site
 from jax_biasfc._rewrite.patterns import dense
 from jax_biasfc._rewrite.values import Value
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import costs
 
 _MOST_DEPTH = (1 << 17) - 1  # More products of -128 and -128 would overflow int32.
 _Match = tuple[dense.Sides, history.ByCuts, Value]  # The last is the weights as int8.
@@ -31,7 +31,7 @@ def _match(site: Site, sides: dense.Sides) -> _Match | str | None:
 def _emit(site: Site, found: _Match) -> Emitted:
     (original, x_atom, w_atom, w), cut, codes = found
     product = dataclasses.replace(cut.product, dtype=dtypes.INT32, precision=None)
-    if policy.suits_amx(axes.count(axes.without(product.x, product.w), cut.sizes)):
+    if costs.suits_amx(axes.count(axes.without(product.x, product.w), cut.sizes)):
         reason = "XLA may be faster with many rows of integers"
         return Emitted({}, products.left_alone(original, x_atom.aval, w_atom.aval, w, reason), w)
     x = lax.reshape(site.array(x_atom), cut.x_shape).astype(dtypes.INT8)

@@ -19,7 +19,7 @@ from jax_biasfc._rewrite.pattern import Emitted, Site
 from jax_biasfc._rewrite.patterns import dense
 from jax_biasfc._rewrite.report import Outcome
 from jax_biasfc._rewrite.views import View
-from jax_biasfc._runtime import policy
+from jax_biasfc._runtime import costs, policy
 
 # Up to here, float32 holds every sum of products of int8 and 4-bit integers exactly.
 _MOST_EXACT_DEPTH = (1 << 24) // (128 * 15)
@@ -112,7 +112,7 @@ def _match(site: Site, sides: dense.Sides) -> _Match | str | None:
     return _Match(sides, past.view, coded, cut, letters, tables)
 
 
-def _outcome(found: _Match, choice: policy.Choice) -> Outcome:
+def _outcome(found: _Match, choice: costs.Choice) -> Outcome:
     (product, x_atom, *_), view, coded, _, _, tables = found
     name = f"{'u' * coded.unsigned}int{coded.bits}"
     table_bytes = sum(tables[n].nbytes for n in ("scale", "zero_point") if n in tables)
