@@ -149,6 +149,24 @@ class Job {
     packed_floats_ = kTaps * packer_.channels() * strip_floats;
   }
 
+  // Whether a tap has only zeros, as in a causal mask. The inputs under it must not count at all,
+  // but the transforms would add and subtract them, and leave their rounding errors. A mask is the
+  // same throughout, so the first channels and columns tell.
+  bool IsMasked() const {
+    alignas(kLineBytes) float room[kTaps * kBlock * kPanel];
+    const PackedTaps taps = packer_.Pack(0, {0, kPanel}, room);
+    for (int tap = 0; tap < kTaps; ++tap) {
+      bool is_empty = true;
+      for (int64_t i = 0; is_empty && i < taps.channels; ++i) {
+        const int64_t row = tap / 3 * taps.down + tap % 3 * taps.across + i * taps.next_channel;
+        const float* const weights = taps.first + row * taps.pitch;
+        is_empty = std::all_of(weights, weights + kPanel, [](float w) { return w == 0; });
+      }
+      if (is_empty) return true;
+    }
+    return false;
+  }
+
   bool Run(Pool& pool) const {
     static std::atomic<uint64_t> calls{0};
     const uint64_t call = ++calls;
@@ -308,7 +326,8 @@ WinogradPlan PlanWinograd(const Windows& p, const WindowKernels& kernels, int av
 bool RunWinograd(const Convolution& p, const QuantizedProduct* matrix, const Kernels& kernels,
                  Pool& pool) {
   const WinogradPlan plan = PlanWinograd(p, *kernels.windows, pool.size());
-  return Job(p, matrix, plan, kernels).Run(pool);
+  const Job job(p, matrix, plan, kernels);
+  return !job.IsMasked() && job.Run(pool);
 }
 
 }  // namespace bfc::cpu

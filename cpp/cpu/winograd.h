@@ -26,8 +26,8 @@ struct WinogradPlan {
 
 WinogradPlan PlanWinograd(const Windows& p, const WindowKernels&, int available);
 
-// The weights are `matrix`, if there is one. Returns false if a sum was not finite. Differences
-// turn an infinity into NaN, so the plain sums must then be run instead.
+// The weights are `matrix`, if there is one. Returns false if the plain sums must be run instead:
+// if a mask hides a tap, or if a sum was not finite, since differences turn an infinity into NaN.
 bool RunWinograd(const Convolution& p, const QuantizedProduct* matrix, const Kernels&, Pool&);
 
 }  // namespace bfc::cpu
