@@ -40,15 +40,18 @@ class Convolution:
     high_padding: tuple[int, ...]
     groups: int
     batch_groups: int
+    precision: Any  # The kernels have only one. XLA has several on other platforms.
 
     def __call__(self, x: Array, w: Array, dtype: Any) -> Array:
-        _, strides, dilations, input_dilations, lows = zip(*self.windows, strict=True)
+        strides, dilations, input_dilations, lows = (
+            [window[i] for window in self.windows] for i in range(1, len(Window._fields))
+        )
         x_spec, out_spec = ((a[0], a[-1], *a[1:-1]) for a in (self.x_axes, self.out_axes))
         w_spec = (self.w_axes[-1], self.w_axes[-2], *self.w_axes[:-2])
         return lax.conv_general_dilated(
             *(x, w, strides, list(zip(lows, self.high_padding, strict=True))),
             *(input_dilations, dilations, lax.ConvDimensionNumbers(x_spec, w_spec, out_spec)),
-            *(self.groups, self.batch_groups),
+            *(self.groups, self.batch_groups, self.precision),
             preferred_element_type=dtype,
         )
 
@@ -71,6 +74,7 @@ def convolution(eqn: JaxprEqn) -> Convolution:
         high_padding=tuple(int(high) for _, high in params["padding"]),
         groups=int(params["feature_group_count"]),
         batch_groups=int(params["batch_group_count"]),
+        precision=params["precision"],
     )
 
 

@@ -141,6 +141,19 @@ def test_an_infinity_stays_one_under_winograds_method(rng):
     assert_same_bits(y, run(conv, x, w))
 
 
+@pytest.mark.parametrize("layout", [LAST, ("NHWC", "OIHW", "NHWC")], ids=["last", "first"])
+def test_a_causal_mask_hides_later_pixels_wholly(rng, layout):
+    x, w = normal(rng, 1, 8, 8, 32), normal(rng, 3, 3, 32, 32)
+    w[1, 2] = w[2] = 0
+    w = w if layout is LAST else w.transpose(3, 2, 0, 1)
+    program = compiled(lambda x, w: conv(x, w, layout=layout), x, w)
+    other = x.copy()
+    other[:, 3:] = 1e8
+    before, after = (on_each_instruction_set(program, image, w) for image in (x, other))
+    for name in before:
+        assert_same_bits(after[name][:, :3], before[name][:, :3])
+
+
 def test_winograds_method_rounds_no_more_than_a_plain_sum(rng, x64):
     x, w = np.maximum(normal(rng, 1, 10, 10, 128), 0), normal(rng, 3, 3, 128, 32)
     exact = run(conv, x.astype(np.float64), w.astype(np.float64))
@@ -208,6 +221,7 @@ def test_what_only_resembles_an_epilogue_is_left_out_of_it(rng):
             conv(jnp.pad(x, [(0, 0), (1, 0), (0, 1), (0, 0)], constant_values=1), w),
             conv(lax.pad(x, 0.0, [(0, 0, 0), (-1, 1, 0), (1, -1, 1), (0, 0, 0)]), w),
             conv(x * rows, w),
+            jnp.floor(jnp.clip(z(), 0, np.nextafter(np.float32(6), np.float32(0)))),
         ]
 
     shapes = (2, 4, 4, 4), (3, 3, 4, 4), (4,), (4, 1)
@@ -238,14 +252,19 @@ def test_pooling_and_its_gradients(rng):
     def network(x, w):
         y = conv(x, w)
         zero_padded = pool(-np.inf, lax.max, 3, 2, "VALID")(jnp.pad(y, RING))
-        return zero_padded, [
+        # The second axis has no window, but it is padded at its end.
+        longer = [(0, 0), (0, 1), (0, 0), (0, 0)]
+        along_rows = with_gradients(
+            lambda y: lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 1), (1,) * 4, longer)
+        )
+        return (zero_padded, along_rows(y)), [
             with_gradients(pool(*how, *window))(y)
             for how in [(-np.inf, lax.max), (0.0, lax.add)]
             for window in [(2, 2, "VALID"), (3, 2, "SAME")]
         ]
 
     program = checked(network, integers(rng, 2, 7, 6, 3), integers(rng, 1, 1, 3, 20))
-    assert kernels_in(program).count("max_pool_gradient") == 2
+    assert kernels_in(program).count("max_pool_gradient") == 3
 
 
 def test_training_inside_a_scan_and_with_grad_outside(rng):
@@ -288,6 +307,16 @@ def test_other_types_and_ranks_are_left_to_xla(rng, x64):
 
     x, w = integers(rng, 1, 2, 4, 4), integers(rng, 3, 2, 3, 3)
     assert not kernels_in(jax.jit(bfc.accelerate(others)).lower(x, w))
+
+
+@pytest.mark.parametrize(("length", "kernels"), [(2**20, ["weight_gradient"]), (2**25, [])])
+def test_a_layer_in_a_gradients_layout_is_left_to_xla_if_it_is_too_long(length, kernels):
+    def layer(x, w):
+        return lax.conv_general_dilated(x, w, (1,), "SAME", None, None, ("CWN", "WIO", "WNC"))
+
+    x, w = jax.ShapeDtypeStruct((4, length, 2), "float32"), np.ones((3, 4, 16), np.float32)
+    two = bfc.accelerate(lambda x, w: (layer(x, w), layer(x, -w)))
+    assert kernels_in(two.lower(x, w)) == kernels * 2
 
 
 @pytest.mark.parametrize(

@@ -179,3 +179,24 @@ def test_an_equinox_model_and_what_explain_says_of_it(rng):
     assert [(row.kind, row.native, row.copied) for row in rows] == [
         ("convolution", True, False)
     ] * 2
+
+
+def test_a_packed_layer_keeps_its_precision_and_needs_no_spatial_axis(rng):
+    def layer(w, x):
+        return lax.conv_general_dilated(x, w, (), [], precision="highest")
+
+    w, x = normal(rng, 32, 64), normal(rng, 2, 64)
+    q = bfc.quantize_params(layer, w, x)
+    assert is_packed(q)
+    assert error(compiled(layer, q, x)(q, x), x @ w.T) < 0.01
+    assert "HIGHEST" in bfc.accelerate(layer, as_arrays=True).lower(q, x).as_text()
+
+
+def test_a_causal_mask_in_packed_weights_hides_later_pixels_wholly(rng):
+    x, w = normal(rng, 1, 8, 8, 32), normal(rng, 3, 3, 32, 32)
+    w[1, 2] = w[2] = 0
+    q, other = bfc.quantize_params(lambda w, x: conv(x, w), w, x), x.copy()
+    other[:, 3:] = 1e8
+    program = compiled(conv, x, q)
+    assert kernels_in(program) == ["quantized_convolution"]
+    np.testing.assert_array_equal(program(other, q)[:, :3], program(x, q)[:, :3])

@@ -39,8 +39,9 @@ class _Sum:
         return functools.reduce(_Sum.__add__, products)
 
     def __str__(self) -> str:
-        """Constants are told apart as far as float32 tells them."""
-        return " + ".join(f"{c + 0.0:.7g} {' '.join(k)}" for k, c in sorted(self.terms.items()))
+        """A coefficient may be off by a rounding of float32. A bound or a shift may not."""
+        terms = sorted(self.terms.items())
+        return " + ".join(f"{c + 0.0:.{7 if k else 9}g} {' '.join(k)}" for k, c in terms)
 
 
 def _sum(value: _Sum | float) -> _Sum:

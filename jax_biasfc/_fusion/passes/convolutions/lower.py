@@ -144,6 +144,18 @@ def _is_gradient(conv: Convolution) -> bool:
     return conv.batch_groups > 1 or (conv.groups == 1 and conv.x_axes[0] > conv.x_axes[-1])
 
 
+def _why_not_convolution(node: Node, conv: Convolution) -> str:
+    _, w, out = equations.avals_of(node.eqn)
+    reason = _why_not(node, conv.windows, w.shape[conv.w_axes[-2]])
+    if reason or not _is_gradient(conv):
+        return reason
+    # Each output is a tap of the call's window, and an adjoint pads by as much as they span.
+    channels, *taps, _ = _picked(out.shape, conv.out_axes)
+    pairs = zip(taps, conv.windows, strict=True)
+    spans = [Window(n, padding=(n - 1) * own.stride - own.padding) for n, own in pairs]
+    return "" if fit(spans, channels) else "its result is too long for this layout"
+
+
 def _work(node: Node, conv: Convolution) -> cost.Work:
     x, w, out = map(exporting.typical, equations.avals_of(node.eqn))
     *taps, channels, all_columns = _picked(w.shape, conv.w_axes)
@@ -207,7 +219,8 @@ class _Pooling:
 def _pooling(graph: Graph, node: Node) -> None:
     """The channels are the last axis that has no window."""
     windows, (out,), x = window_eqns.pooling(node.eqn), node.results, node.operands[-1]
-    sizes = zip(windows, x.aval.shape, out.aval.shape, strict=True)
+    pooled = node.operands[0] if node.kind == "select_and_scatter_add" else out
+    sizes = zip(windows, x.aval.shape, pooled.aval.shape, strict=True)
     plain = [a for a, (window, old, new) in enumerate(sizes) if window == Window() and old == new]
     if not plain or len(plain) == len(windows):
         return
@@ -242,7 +255,7 @@ def run(graph: Graph) -> bool:
     for node in nodes:
         if node.kind == "conv_general_dilated":
             conv = window_eqns.convolution(node.eqn)
-            node.reason = _why_not(node, conv.windows, node.operands[1].aval.shape[conv.w_axes[-2]])
+            node.reason = _why_not_convolution(node, conv)
             found |= {} if node.reason else {node: conv}
     times = [cost.times(_work(node, conv)) for node, conv in found.items()]
     is_alone = len(found) == 1 and not any(node.kind in _POOLS for node in nodes)
