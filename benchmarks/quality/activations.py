@@ -61,12 +61,12 @@ def _decoder() -> Loss:
 
 
 def _encoder() -> Loss:
-    tokenizer = Tokenizer.from_file(hf_hub_download(encoder.MODEL, "tokenizer.json"))
-    tokenizer.enable_truncation(TOKENS)
+    tokenizer = Tokenizer.from_file(hf_hub_download(encoder.MODEL, "tokenizer.json")).compile()
 
     def batch(text: str) -> tuple[Any, ...]:
         passages = [" ".join(words) for words in np.array_split(text.split(), SENTENCES)]
-        tokens = np.array([each.ids for each in tokenizer.encode_batch(passages)], np.int32)
+        ids = [list(tokenizer.encode(passage).ids)[:TOKENS] for passage in passages]
+        tokens = np.array([each + [0] * (TOKENS - len(each)) for each in ids], np.int32)
         return tokens, np.zeros_like(tokens), (tokens != 0).astype(np.int32)
 
     def error(exact: Any, found: Any) -> Any:

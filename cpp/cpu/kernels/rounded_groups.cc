@@ -20,6 +20,8 @@ static_assert(kColumns % kPanel == 0 && kStripDepth % kBlock == 0);
 // more rows than this it pays to do that once, in a copy.
 constexpr int kMostRowsInPlace = kNibbleSumBits == 32 && kUnsignedOffset ? 48 : kMaxBlockRows;
 
+constexpr int kRowsAhead = 2;  // of x, while it is rounded
+
 // What a piece needs of one row of x, beside its codes.
 struct RowPiece {
   float step;
@@ -46,12 +48,16 @@ BFC_INLINE void ForPieces(const QuantizedProduct& p, const Block& block, int64_t
 }
 
 // Rounds `count` values of x from `offset` on. Zeros fill the last block of `codes`.
-RowPiece Round(Input x, int64_t offset, int64_t count, int32_t largest, int8_t* codes) {
+// It fetches the values `lead` further on, which would otherwise stall the search for their
+// largest.
+RowPiece Round(Input x, int64_t offset, int64_t count, int64_t lead, int32_t largest,
+               int8_t* codes) {
   const float inverse = InverseStep(Splat(largest))[0], step = StepFor(Splat(largest))[0];
   if (count % kBlock) __builtin_memset(codes + count / kBlock * kBlock, 0, kBlock);
   U32 totals = {};
   WithElements<float>(x, [&](auto* values) BFC_INLINE_LAMBDA {
     ForVectors<float>(count, [&, from = values + offset](int64_t i, auto lanes) BFC_INLINE_LAMBDA {
+      Prefetch<kLargeL2>(Address(from + i) + lead * sizeof *from);
       const U32 rounded = CodesOf(lanes.template Get<float>(from + i), inverse);
       Store(codes + i, LowBytes(rounded));
       totals += rounded;
@@ -73,7 +79,7 @@ void Prepare(const Product& product, const Block& block, void* x) {
     for (int64_t first = block.k; first < block.k + block.depth; first += kStripDepth) {
       ForPieces(p, block, first, [&](int64_t k, int64_t count, int64_t) {
         int8_t* const codes = reinterpret_cast<int8_t*>(words[row]) + (k - block.k);
-        *piece = Round(p.x, at + k, count, largest.At(at, k), codes);
+        *piece = Round(p.x, at + k, count, kRowsAhead * p.depth, largest.At(at, k), codes);
         piece += block.rows;
       });
     }
@@ -117,8 +123,10 @@ struct RowsOfTile {
 // to = from + x . strip. For each block it also fetches `share` lines of each of the next strip's
 // panels, so that memory works at an even pace.
 template <int kRows, bool kInPlace>
-__attribute__((noinline)) void Multiply(RowsOfTile rows, const Strip& strip, Upcoming& next,
-                                        int share) {
+__attribute__((noinline)) void Multiply(const RowsOfTile& all, int row, const Strip& strip,
+                                        Upcoming& next, int share) {
+  // Passed by value, it would be copied through memory, and wait for the last tile's stores.
+  RowsOfTile rows = all.From(row);
   uintptr_t ahead = next.address + next.offset;
   const uintptr_t end = next.address + next.bytes, stride = next.stride;
   BFC_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -238,7 +246,7 @@ void Accumulate(const Product& product, const Block& block, const void* x, Sums 
       const int share = CeilDiv(upcoming.bytes / kCacheLine, tiles * blocks);
       ForRowTiles<kTileRows>(0, block.rows, [&](int row, auto height) {
         const auto multiply = is_in_place ? Multiply<height, true> : Multiply<height, false>;
-        multiply(rows.From(row), strip, upcoming, share);
+        multiply(rows, row, strip, upcoming, share);
         for (int r = row; turns && finishes && !is_direct && r < row + height; ++r) {
           StoreResults(p, to[r], zeros, count, out + r * p.columns);
         }
