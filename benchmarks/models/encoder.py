@@ -89,7 +89,7 @@ OURS, ORT, PLAIN = "Ours", "ONNX Runtime", "Plain JAX"
 EXACT = Side(ORT, False)
 SIDES = (Side(PLAIN, False), Side(OURS, False), EXACT, Side(OURS, True), Side(ORT, True))
 # Over the states' norm. ONNX Runtime's int8 file is off by about 0.2.
-MAX_ERROR = {Side(OURS, True): 0.15, Side(ORT, True): 0.4}
+MAX_ERROR = {Side(OURS, True): 0.1, Side(ORT, True): 0.4}
 MAX_FLOAT_ERROR = 1e-4
 
 
