@@ -117,6 +117,17 @@ def test_a_model_runs_in_a_chain(rng):
     np.testing.assert_allclose(compiled(small, x), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("traces", [False, True])
+def test_a_frameworks_quantizer_takes_it(rng, traces):
+    eqx = pytest.importorskip("equinox")
+    layer, x = eqx.nn.Linear(64, 32, use_bias=False, key=jax.random.key(0)), normal(rng, 64)
+    small = bfc.equinox.quantize(layer, **BY_ROW, **({"example": (x,)} if traces else {}))
+    compiled = compile_quickly(jax.jit(lambda small, x: small(x)).lower(small, x))
+    assert kernels_in(compiled) == ["quantized_rows"]
+    expected = oracle.rounded_to_int8(x[None], 64)[0] @ np.asarray(small.weight.dequantize()).T
+    np.testing.assert_allclose(compiled(small, x), expected, atol=1e-5)
+
+
 def test_calibration_falls_back_as_far_as_it_must(rng):
     def model(params, *inputs):
         return sum(x @ w for x, w in zip(inputs, params, strict=True))
