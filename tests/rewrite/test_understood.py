@@ -20,19 +20,8 @@ def every_primitive(x, i):
     )
     ruled, truth, at = jax.custom_vjp(lambda x: -x), x > 0, (i[0], i[1])
     ruled.defvjp(lambda x: (-x, None), lambda _, g: (g,))
-    for name in [
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "logistic",
-        "tanh",
-        "erf",
-        "erfc",
-        "neg",
-        "abs",
-        "square",
-        "is_finite",
-    ]:
+    unary = "sqrt rsqrt exp logistic tanh erf erfc neg abs square is_finite"
+    for name in f"{unary} log log1p expm1 sin cos floor".split():
         getattr(lax, name)(x)
     for name in ["add", "sub", "mul", "div", "max", "min", "pow", "lt", "le", "ge", "eq", "ne"]:
         getattr(lax, name)(x, x)
@@ -47,7 +36,7 @@ def every_primitive(x, i):
         lax.reduce_window(x, 0.0, lax.add, (1, 2)),
         jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 2)).sum())(x),
         (jnp.copy(x), lax.stop_gradient(x), checkpoint_name(x, "x"), jax.device_put(x)),
-        (jax.grad(lambda x: (x * x).sum())(x), jax.ffi.ffi_call("none", x)(x)),
+        (jax.grad(lambda x: (x * jnp.tanh(x)).sum())(x), jax.ffi.ffi_call("none", x)(x)),
         (jax.nn.relu(x), ruled(x), jax.checkpoint(jnp.exp)(x), lax.map(jnp.exp, x)),
         (lax.cond(i[0] > 0, jnp.exp, jnp.tanh, x), lax.while_loop(lambda c: c < 1, jnp.abs, i[0])),
         lax.with_sharding_constraint(x, NamedSharding(automatic, P("a"))),
@@ -68,8 +57,11 @@ def equations_of(fun, **options):
 
 def test_every_parameter_of_this_version_is_known():
     found = [(jax_compat.kind(eqn), eqn) for eqn in equations_of(every_primitive)]
-    # Only JAX's own transformations make a closed_call.
-    assert set(equations.PARAMETERS) - {kind for kind, _ in found} <= {"closed_call"}
+    # Only JAX's own transformations make a closed_call, and only newer ones have the other.
+    assert set(equations.PARAMETERS) - {kind for kind, _ in found} <= {
+        "closed_call",
+        "one_minus_square",
+    }
     assert not {
         f"{kind}: {name}"
         for kind, eqn in found
