@@ -35,6 +35,7 @@ def every_primitive(x, i):
         (lax.conv(x[None], x[None], [1], "SAME"), jnp.pad(x, 1), lax.rev(x, [0])),
         lax.reduce_window(x, 0.0, lax.add, (1, 2)),
         jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 2)).sum())(x),
+        lax.reduce_precision(x, 8, 7),
         (jnp.copy(x), lax.stop_gradient(x), checkpoint_name(x, "x"), jax.device_put(x)),
         (jax.grad(lambda x: (x * jnp.tanh(x)).sum())(x), jax.ffi.ffi_call("none", x)(x)),
         (jax.nn.relu(x), ruled(x), jax.checkpoint(jnp.exp)(x), lax.map(jnp.exp, x)),
