@@ -174,7 +174,7 @@ def test_an_equinox_model_and_what_explain_says_of_it(rng):
     model = eqx.nn.Sequential([eqx.nn.Conv2d(32, 32, 3, 1, 1, groups=n, key=key) for n in (1, 32)])
     small = bfc.equinox.quantize(model, example=(x,))
     assert [is_packed(layer.weight) for layer in small.layers] == [True, False]
-    assert 0 < error(small(x), run(model, x)) < 0.02
+    assert 0 < error(small(x), model(x)) < 0.02
     rows = bfc.explain(lambda model, x: model(x), small, x)
     assert [(row.kind, row.native, row.copied) for row in rows] == [
         ("convolution", True, False)
