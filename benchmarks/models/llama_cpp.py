@@ -86,6 +86,8 @@ def _theirs(path: Path, case: Case, flash_attention: bool) -> float:
     prompt, written = (case.tokens, 0) if case.tokens > 1 else (0, case.steps)
     options = ["-p", prompt, "-n", written, "-d", case.start, "-fa", int(flash_attention)]
     options += ["-t", machine.CORES, "-ngl", 0, "-r", 1, "-o", "json"]
+    if prompt > 1024:  # Its warm-up is the whole prompt, which takes seconds and changes nothing.
+        options.append("--no-warmup")
     return float(json.loads(output("llama-bench", "-m", path, *options).stdout)[0]["avg_ts"])
 
 
