@@ -113,7 +113,10 @@ class Arrays:
         starts = [start.scalar for other in others for start in other.starts]
         is_shared = any(other.storage is array.storage for other in (*others, *starts))
         is_dead = self.is_free(array, self.times[node]) and not is_shared
-        return array if is_dead and array.is_whole and not array.starts else self.copy(array)
+        # A loop would read a constant again in its next round.
+        is_constant = array.storage.given is not None and array.storage.given.constant is not None
+        is_usable = array.is_whole and not array.starts and not is_constant
+        return array if is_dead and is_usable else self.copy(array)
 
     def starts(self, values: Sequence[Value]) -> list[int | Strided]:
         def start(scalar: Strided) -> int | Strided:

@@ -91,7 +91,7 @@ def run(
         with source, eqn.ctx.manager:
             arrays.update(zip(node.results, _bind(node, operands, setting), strict=True))
 
-    readers, done = placement.readers_in(graph), set[Node]()
+    users, readers, done = graph.users(), placement.readers_in(graph), set[Node]()
     pairs = zip(graph.results, donors, strict=False)
     homes = {result: graph.inputs[i] for result, i in pairs if i is not None}
     for is_chain, nodes in graph.parts:
@@ -108,6 +108,6 @@ def run(
             if result.sources[0].maker in inside and done.issuperset(readers.get(donor, [None]))
         }
         own = setting.of_chain(nodes)
-        schedule, made = steps.build(graph, nodes, wanted, free, own)
+        schedule, made = steps.build(users, nodes, wanted, free, own)
         arrays.update(zip(wanted, encoding.call(schedule, made, own, evaluate), strict=True))
     return list(map(evaluate, graph.results))

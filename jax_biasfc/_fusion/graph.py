@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive
 
 from jax_biasfc._base import call_eqns, equations, jax_compat
@@ -96,6 +97,10 @@ class Node:
         return equations.custom_call(self.eqn).is_in_place if is_call else self.role is Role.UPDATE
 
 
+# For each value, some nodes. `None` stands for being returned.
+Users = dict[Value, list[Node | None]]
+
+
 class Part(NamedTuple):
     is_chain: bool
     nodes: list[Node]
@@ -168,9 +173,9 @@ class Graph:
             yield from body.innermost_first()
         yield self
 
-    def users(self) -> dict[Value, list[Node | None]]:
-        """The nodes that take each value as an operand. `None` stands for being returned."""
-        found: dict[Value, list[Node | None]] = {}
+    def users(self) -> Users:
+        """The nodes that take each value as an operand."""
+        found: Users = {}
         for user, values in [*((n, n.operands) for n in self.nodes), (None, self.results)]:
             for value in values:
                 found.setdefault(value, []).append(user)
@@ -244,6 +249,17 @@ class Graph:
         """Adds what `fun`, in plain JAX, does to `operands`. Equal functions are traced once."""
         traced = self._traced(fun, tuple(value.aval for value in operands))
         return self.inline(traced, operands, at, at.origins)
+
+    def copy(self, value: Value, before: Node) -> Value:
+        """Adds a copy that a chain lays out in order, where a program's own is only a view."""
+        (eqn,) = self._traced(lax.copy_p.bind, (value.aval,)).eqns
+        role = Role.MAP if roles.is_held(value.aval) else None
+        node = Node(eqn, "copy", role, [], (before.position[0], -1), before.origins)
+        node.link([value])
+        node.results = [Value(value.aval, node)]
+        self.nodes.append(node)
+        self._is_settled = False
+        return node.results[0]
 
     def replace(
         self,

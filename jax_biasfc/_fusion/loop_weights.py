@@ -75,8 +75,8 @@ class _Panels:
         ahead = self._sizes((*batch, *summed))
         w = w.transpose(*batch, *summed, *free).reshape(*ahead, -1).astype(dtypes.FLOAT32)
         if count * width > self.columns:
-            w = lax.pad(w, 0.0, [(0, 0, 0)] * len(ahead) + [(0, count * width - self.columns, 0)])
-        return lax.copy_p.bind(jnp.moveaxis(w.reshape(*ahead, count, width), -2, len(batch)))
+            w = jnp.pad(w, [(0, 0)] * len(ahead) + [(0, count * width - self.columns)])
+        return jnp.moveaxis(w.reshape(*ahead, count, width), -2, len(batch))
 
     def multiply(self, x: Array, packed: Array) -> Array:
         batch, _, free = self.axes
@@ -114,8 +114,7 @@ def _pack(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) 
     if is_fast or rows > _MANY_ROWS or panels.columns < 8 or not spare.take(4 * groups * entries):
         return False
     (packed,) = graph.call(panels.pack, [outside.of(w)], loop)
-    assert packed.maker is not None
-    packed.maker.role = Role.MAP  # The copy is what lays it out.
+    packed = graph.copy(packed, loop)
     loop.bodies[-1].replace(node.results, panels.multiply, [x, outside.pass_in(packed)])
     return True
 

@@ -51,10 +51,11 @@ def _is_ordinary(jaxpr: Jaxpr, may_vary: bool) -> bool:
     """
     for eqn in jaxpr.eqns:
         for inner in (eqn, *equations.equations_inside(eqn)):
+            # `rng_uniform` declares no effect, but gives other numbers each time.
+            has_effects = inner.effects or inner.primitive.name == "rng_uniform"
+            # Only the program around a collective binds its axis.
             is_shared = inner.primitive.name == "shard_map" or equations.is_collective(inner)
-            if inner.effects or jax_compat.is_high(inner) or is_shared:
-                return False
-            if equations.is_collective(inner):  # Only the program around it binds its axis.
+            if has_effects or is_shared or jax_compat.is_high(inner):
                 return False
     variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
     return all(
@@ -119,6 +120,21 @@ def _transpose(cotangents: Sequence[Any], *values: Any, region: Region) -> list[
     pairs = zip(cotangents, _plain(*values, region=region), strict=True)
     passed = [g if ad.is_undefined_primal(value) else None for g, value in pairs]
     return [None] * len(region.jaxpr.invars) + passed
+
+
+def _split_known(trace: Any, *values: Any, region: Region) -> list[Any]:
+    """Partial evaluation would take all results for unknown if one is, such as a rule's tangent."""
+    results = _plain(*values, region=region)
+    is_unknown = [not result.is_known() for result in results]
+    if all(is_unknown) or all(value.is_known() for value in values):
+        return list(trace.default_process_primitive(mark_p, values, {"region": region}))
+    if any(is_unknown):
+        jaxpr, is_read = partial_eval.dce_jaxpr(region.jaxpr, is_unknown)
+        operands = list(itertools.compress(values, [*is_read, *is_unknown]))
+        smaller = dataclasses.replace(region, jaxpr=jaxpr)
+        marked = iter(trace.default_process_primitive(mark_p, operands, {"region": smaller}))
+        return [old if old.is_known() else next(marked) for old in results]
+    return results
 
 
 def _batch(values: Sequence[Array], dims: Sequence[Any], *, region: Region) -> Any:
@@ -190,6 +206,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, region: Region) -> Any:
 mark_p.def_impl(_plain)
 mark_p.def_abstract_eval(_plain)
 ad.primitive_transposes[mark_p] = _transpose
+partial_eval.custom_partial_eval_rules[mark_p] = _split_known
 batching.primitive_batchers[mark_p] = _batch
 jax_compat.define_pruning(mark_p, _drop_unused)
 # One rule serves all platforms: JAX fails to choose between uncached ones in a program for several.

@@ -105,15 +105,21 @@ def _plan(graph: Graph) -> None:
     graph.is_improved |= any(part.is_chain for part in graph.parts)
 
 
+def _fits_chain(scan: Node) -> bool:
+    return (
+        all(node.role is not None for node in scan.bodies[0].nodes)
+        and all(roles.is_held(value.aval) for value in (*scan.operands, *scan.results))
+        and all(value.aval.size for value in scan.results)
+    )
+
+
 def _runs_in_chain(loop: Node) -> bool:
     """Whether a chain can run all of the loop, and would be faster than XLA's loop is."""
     if loop.kind != "scan" or not estimates.rounds(loop):
         return False
     (body,) = loop.bodies
     return (
-        all(node.role is not None for node in body.nodes)
-        and all(roles.is_held(value.aval) for value in (*loop.operands, *loop.results))
-        and all(value.aval.size for value in loop.results)
+        _fits_chain(loop)
         and any(map(_starts_chain, body.nodes))
         and (body.is_improved or cost.pays(estimates.times(loop)))
     )
@@ -134,7 +140,7 @@ def run(whole: Graph) -> None:
             if node.loop and is_cached and loop_weights.prepare(graph, node, spare, is_inside):
                 _plan(node.bodies[-1])
             graph.drop_unread(node)
-            if is_inside:
+            if is_inside and _fits_chain(node):  # Prepared weights may have too many axes.
                 (body,), node.role = node.bodies, Role.LOOP
                 body.settle(always=True)
                 body.parts = [Part(True, placement.placed(body).work)]

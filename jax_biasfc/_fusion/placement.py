@@ -10,10 +10,8 @@ import itertools
 from typing import NamedTuple
 
 from jax_biasfc._fusion import cost, operations
-from jax_biasfc._fusion.graph import Graph, Node, Value
+from jax_biasfc._fusion.graph import Graph, Node, Users, Value
 from jax_biasfc._fusion.roles import Role
-
-Readers = dict[Value, list[Node | None]]
 
 
 class Placement(NamedTuple):
@@ -21,9 +19,9 @@ class Placement(NamedTuple):
     light: set[Node]
 
 
-def readers_in(graph: Graph) -> Readers:
-    """The nodes that read each value, through any views. `None` stands for being returned."""
-    found: Readers = {value: [] for node in graph.nodes for value in node.results}
+def readers_in(graph: Graph) -> Users:
+    """The nodes that read each value, through any views."""
+    found: Users = {value: [] for node in graph.nodes for value in node.results}
     for node in graph.nodes:
         for value in node.sources if node.role is not Role.VIEW else ():
             found.setdefault(value, []).append(node)
@@ -32,7 +30,7 @@ def readers_in(graph: Graph) -> Readers:
     return found
 
 
-def _light(work: list[Node], readers: Readers) -> set[Node]:
+def _light(work: list[Node], readers: Users) -> set[Node]:
     overwritten = {node.sources[0] for node in work if node.overwrites}
     leaves: dict[Node, set[Value]] = {}
     for node in work:
@@ -94,9 +92,8 @@ class _Placer:
             for reader in readers
         )
         if is_unstored and _is_cheap(node) and not cost.is_small(value.aval.size):
-            for _, later in list((k, list(g)) for k, g in itertools.groupby(readers, self._era))[
-                1:
-            ]:
+            eras = [list(group) for _, group in itertools.groupby(readers, self._era)]
+            for later in eras[1:]:
                 self._compute_again(node, later)
 
     def raise_independent(self) -> None:
@@ -128,7 +125,7 @@ class _Placer:
             for value in {value for node in group for value in node.sources}:
                 is_old = value.maker is None and value.aval.size == group[0].results[0].aval.size
                 others += self.readers[value] if is_old and not value.is_literal else [value.maker]
-            places = [self.keys[node][0] for node in others if node and node not in group]
+            places = [self.keys[node][0] for node in set(others).difference(group) if node]
             ready = max(places, default=place)
             if ready < place:
                 ready += (place - ready) / (2 * len(self.keys))

@@ -63,7 +63,9 @@ def _mark_jvp(values: Sequence[Any], tangents: Sequence[Any], *, region: Region)
     if jaxpr.effects:  # A custom rule's backward pass may have some.
         return results, slopes
     new = _linear_p.bind(*residuals, *given, region=Region(jaxpr))
-    return marked, [dict(zip(kept, new, strict=True)).get(i, old) for i, old in enumerate(slopes)]
+    for i, slope in zip(kept, new, strict=True):
+        slopes[i] = slope
+    return marked, slopes
 
 
 def _transpose(cotangents: Sequence[Any], *values: Any, region: Region) -> list[Any]:

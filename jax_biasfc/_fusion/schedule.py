@@ -1,5 +1,6 @@
 """The steps of a chain, and the rules for which step may take a piece of work."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -98,6 +99,7 @@ class Schedule:
         self.steps: list[Step] = []
         self._readers: dict[Storage, int] = {}  # for each `x`, the last step of calls that reads it
         self._last_calls = -1
+        self._result_bytes = collections.Counter[int]()  # of each step of calls
         self._floor = -1  # No work may join a step up to this one: it starts or ends a loop.
 
     def _note_read(self, array: Strided, number: int) -> None:
@@ -175,12 +177,6 @@ class Schedule:
         self._note_read(array, number)
         return step.emit(Operation.LOAD, array)
 
-    def _has_room(self, number: int, call: Call | Product) -> bool:
-        calls = self.steps[number]
-        assert isinstance(calls, list)
-        results = [array for one in (*calls, call) for array in one.results]
-        return sum(a.size * a.storage.dtype.itemsize for a in results) <= _SIDE_BY_SIDE_BYTES
-
     def call(self, call: Call | Product) -> None:
         """Products run side by side where they can, so that threads wait for each other once."""
         operands = [array for array in call.operands if array is not None]
@@ -192,7 +188,9 @@ class Schedule:
         )
         x = operands[0].storage
         earlier = (self._readers.get(x, -1), self._last_calls)
-        number = next((n for n in earlier if n > after and self._has_room(n, call)), None)
+        size = sum(array.size * array.storage.dtype.itemsize for array in call.results)
+        room = _SIDE_BY_SIDE_BYTES - size
+        number = next((n for n in earlier if n > after and self._result_bytes[n] <= room), None)
         if number is None:
             number = self._last_calls = len(self.steps)
             self.steps.append([])
@@ -200,6 +198,7 @@ class Schedule:
         assert isinstance(calls, list)
         calls.append(call)
         self._readers[x] = number
+        self._result_bytes[number] += size
         for array in operands:
             self._note_read(array, number)
         for array in call.results:

@@ -73,7 +73,7 @@ def _split(steps: Sequence[Step], start: int, end: int, rows: int) -> Split | No
     axes = {id(piece): _axis(piece, rows) for piece in pieces}
     accesses = [access for piece in pieces for access in _accesses(piece, axes[id(piece)])]
     used = dict.fromkeys(array.storage for step in inside for array in arrays_of(step))
-    own = [s for s in used if s.first_write > start and 0 <= s.last_read <= end]
+    own = [s for s in used if start < s.first_write < end and 0 <= s.last_read <= end]
     own += [step.counter.storage for step in inside[:1] if isinstance(step, LoopStart)]
     # Each storage that is written has one owner for each entry, or else is whole in each thread.
     strides: dict[Storage, set[int | None]] = {

@@ -12,7 +12,7 @@ from jax_biasfc._base import dot_eqns, dtypes, equations, index_eqns, jax_compat
 from jax_biasfc._fusion import arrays, operations, products, roles
 from jax_biasfc._fusion.arrays import Arrays, same
 from jax_biasfc._fusion.estimates import Setting
-from jax_biasfc._fusion.graph import Graph, Node, Value, views_to
+from jax_biasfc._fusion.graph import Node, Users, Value, views_to
 from jax_biasfc._fusion.products import Factor
 from jax_biasfc._fusion.roles import Role
 from jax_biasfc._fusion.schedule import Call, LoopStart, Product, Schedule
@@ -50,14 +50,14 @@ class _Builder:
     It goes there as soon as it is computed, if the memory is free by then.
     """
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], wanted: Sequence[Value]) -> None:
+    def __init__(self, users: Users, nodes: Sequence[Node], wanted: Sequence[Value]) -> None:
         self.arrays = Arrays(nodes, wanted)
         self.schedule = self.arrays.schedule
-        self._users = graph.users()
+        self._users = collections.ChainMap({}, users)  # The bodies of loops add theirs.
         self._homes: dict[Value, list[Strided]] = collections.defaultdict(list)
         self._one = Strided.fresh(dtypes.FLOAT32, ())
         if any(map(_sums_columns, nodes)):
-            one = graph.constant(1, jax.core.ShapedArray((), dtypes.FLOAT32))
+            one = Value(jax.core.ShapedArray((), dtypes.FLOAT32), constant=1, is_literal=True)
             self.schedule.compute(same, [self.arrays.of(one)], self._one)
 
     def offer_home(self, value: Value, home: Strided) -> None:
@@ -96,6 +96,9 @@ class _Builder:
                 results = [self._update(node)]
             case _:
                 results = [self._map(node)]
+        # A result that was computed in place may lie in its own home, or in that of another.
+        for value, array in zip(node.results, results, strict=True):
+            self.arrays.put(value, array)
         for value, array in zip(node.results, results, strict=True):
             self._settle(value, array)
 
@@ -300,7 +303,7 @@ class _Builder:
             self.offer_home(value, home)
 
         start = self.schedule.start_loop(LoopStart(counter, scan.length, scan.reverse))
-        self._users |= body.users()
+        self._users.update(body.users())
         for inside in body.parts[0].nodes:
             self.add(inside, setting)
         self._go_home(body.results, homes)
@@ -324,7 +327,7 @@ class _Builder:
 
 
 def build(
-    graph: Graph,
+    users: Users,
     nodes: Sequence[Node],
     wanted: Sequence[Value],
     donors: Mapping[Value, Value],
@@ -334,7 +337,7 @@ def build(
 
     `donors` has, for some of the graph's results, an input whose memory XLA wants that result in.
     """
-    builder = _Builder(graph, nodes, wanted)
+    builder = _Builder(users, nodes, wanted)
     for result, donor in donors.items():
         builder.offer_home(result, builder.arrays.of(donor))
     for node in nodes:

@@ -123,6 +123,7 @@ def _moves(draw, x):
                 lambda x, at: jnp.broadcast_to(x.sum(axis, keepdims=True), x.shape),
                 lambda x, at: x - x.max(axis, keepdims=True),
                 lambda x, at: x + at,
+                lambda x, at: jnp.copy(x),
                 lambda x, at: lax.dynamic_update_slice_in_dim(
                     x, -lax.slice_in_dim(x, 0, size, axis=axis), at, axis
                 ),
@@ -200,6 +201,27 @@ def test_a_cache_that_is_passed_twice_keeps_its_old_values_for_the_other_use():
     x, cache, w, at = block_args()
     expected = inner(x, cache, cache, w, at)
     assert_close(jax.jit(fun, donate_argnums=1)(x, cache, w, at), expected)
+
+
+def test_a_donated_square_is_not_transposed_in_place():
+    def fun(square, x, w, at):
+        return lax.dynamic_update_slice(square, x @ w @ w, (at, 0)).T
+
+    args = normal(WIDTH, WIDTH).copy(), normal(2, WIDTH), IDENTITY, np.int32(3)
+    program, expected = compiled(fun, *args, donate_argnums=0), fun(*args)
+    assert chains_in(program)
+    assert_close(program(*args), expected)
+
+
+def test_part_of_a_cache_may_be_copied_after_its_update():
+    def fun(cache, x, w, at):
+        old = cache[:2]
+        return lax.dynamic_update_slice(cache, x @ w @ w, (at, 0)), jnp.copy(old) + 1
+
+    args = normal(32, WIDTH), normal(2, WIDTH), IDENTITY, np.int32(1)
+    program = compiled(fun, *args)
+    assert chains_in(program)
+    assert_close(program(*args), fun(*args))
 
 
 def scanned(x, cache, w, at):

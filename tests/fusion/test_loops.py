@@ -19,17 +19,21 @@ pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 WIDTH = 96
 
 
-def checked(fun, *args, tolerance=2e-5):
+def checked(fun, *args, tolerance=2e-5, donated=()):
     """The compiled program, which gives JAX's results, and the same bits on any threads."""
-    program = compile_quickly(jax.jit(bfc.accelerate(fun)).lower(*args))
-    actual, expected = program(*args), compile_quickly(jax.jit(fun).lower(*args))(*args)
+    program = compile_quickly(jax.jit(bfc.accelerate(fun), donate_argnums=donated).lower(*args))
+
+    def run():
+        return program(*jax.tree.map(lambda x: jax.device_put(x, may_alias=False), args))
+
+    actual, expected = run(), compile_quickly(jax.jit(fun).lower(*args))(*args)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         got, want = np.float64(got), np.float64(want)
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * (1 + abs(want).max()))
     for threads in (1, 3):
         with configured(threads=threads):
-            assert_same_bits(program(*args), actual)
+            assert_same_bits(run(), actual)
     return program
 
 
@@ -81,6 +85,43 @@ def test_each_policy_has_its_own_episode():
 
     program = checked(jax.vmap(episode), normal(9, 32, 70), normal(9, 32, 70), normal(9, 32))
     assert "split" in chains_in(program)[0]
+
+
+def test_donated_carries_may_be_returned_in_each_others_places():
+    def fun(w, a, b):
+        a, b = lax.scan(lambda c, _: ((jnp.tanh(c[0] @ w), c[1] + c[0]), None), (a, b), length=9)[0]
+        return b, a
+
+    args = normal(WIDTH, WIDTH), normal(8, WIDTH), normal(8, WIDTH, seed=1)
+    assert "loop" in chains_in(checked(fun, *args, donated=(1, 2)))[0]
+
+
+def test_threads_share_a_donated_array_that_is_overwritten_after_their_loop():
+    def fun(w, bias, h):
+        h = lax.scan(lambda h, _: (jnp.tanh(h @ w + bias), None), h, length=40)[0]
+        return h.sum(0)
+
+    args = normal(WIDTH, WIDTH), normal(WIDTH), normal(16, WIDTH)
+    assert "split" in chains_in(checked(fun, *args, donated=1))[0]
+
+
+def test_weights_are_padded_in_their_own_type_with_64_bit_types_enabled():
+    def fun(w, h):
+        return lax.scan(lambda h, _: (jnp.tanh(h @ w), None), h, length=30)[0]
+
+    with jax.enable_x64(True):
+        assert "loop" in chains_in(checked(fun, normal(90, 90), normal(8, 90)))[0]
+
+
+def test_a_generator_with_hidden_state_stays_in_its_loop():
+    def fun(w, h):
+        def step(h, _):
+            return jnp.tanh(h @ w), lax.rng_uniform(0.0, 1.0, ())
+
+        return lax.scan(step, h, length=9)
+
+    _, drawn = bfc.accelerate(fun)(normal(WIDTH, WIDTH), normal(8, WIDTH))
+    assert len(np.unique(drawn)) > 1
 
 
 # Each takes two values of the body, the weights, and the number of the round.

@@ -109,6 +109,18 @@ def test_transforms_of_an_accelerated_function(name):
     assert_near(program(*args), compile_quickly(jax.jit(TRANSFORMS[name](fun)).lower(*args))(*args))
 
 
+def test_a_custom_rule_may_get_its_value_and_its_tangent_from_one_accelerated_call():
+    w = normal(256, 256)
+
+    def gradient(change):
+        both = change(lambda w, x, slope: (x @ w @ w, slope @ w @ w))
+        ruled = jax.custom_jvp(lambda x: x @ w @ w)
+        ruled.defjvp(lambda at, along: both(w, *at, *along))
+        return jax.jit(jax.grad(lambda x: jnp.sin(ruled(x)).sum()))(normal(2, 256))
+
+    assert_near(gradient(bfc.accelerate), gradient(lambda f: f))
+
+
 @hypothesis.given(st.randoms(use_true_random=False))
 def test_random_contractions(random):
     """Any axes in any order, from transposed operands to a transposed result with an addend."""

@@ -20,4 +20,4 @@ def run(graph: Graph) -> None:
         if not cost.is_small(whole.aval.size) and 4 * taken <= whole.aval.size:
             for view in views:
                 view.role = None
-            graph.settle(always=True)
+    graph.settle(always=bool(slices))

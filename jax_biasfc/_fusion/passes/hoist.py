@@ -63,7 +63,8 @@ def _hoist(graph: Graph, loop: Node, body: Graph) -> None:
 
 
 def run(graph: Graph) -> None:
-    for node in [node for node in graph.nodes if node.loop]:
+    loops = [node for node in graph.nodes if node.loop]
+    for node in loops:
         for body in node.bodies:
             _hoist(graph, node, body)
-        graph.settle(always=True)
+    graph.settle(always=bool(loops))

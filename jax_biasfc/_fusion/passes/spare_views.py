@@ -3,8 +3,6 @@
 To read it from the old array would take a copy of the whole.
 """
 
-from jax import lax
-
 from jax_biasfc._fusion.graph import Graph, Node, Value
 from jax_biasfc._fusion.roles import Role
 
@@ -17,10 +15,7 @@ def run(graph: Graph) -> None:
         if value not in early or (update := updates.get(value.sources[0])) is None:
             return value
         if (copy := early[value]) is None:
-            (copy,) = graph.call(lax.copy_p.bind, [value], update)
-            assert copy.maker is not None
-            copy.maker.role, copy.maker.position = Role.MAP, (update.position[0], -1)
-            early[value] = copy
+            copy = early[value] = graph.copy(value, update)
         return copy
 
     for node in list(graph.nodes):
