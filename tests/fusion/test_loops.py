@@ -113,6 +113,19 @@ def test_weights_are_padded_in_their_own_type_with_64_bit_types_enabled():
         assert "loop" in chains_in(checked(fun, normal(90, 90), normal(8, 90)))[0]
 
 
+def test_a_sine_does_not_depend_on_the_entries_that_share_its_vector():
+    def fun(w, h, angles):
+        def step(carry, _):
+            h = jnp.tanh(carry[0] @ w)
+            return (h, carry[1] * 0.99), jnp.sin(carry[1])
+
+        return lax.scan(step, (h, angles), length=60)
+
+    angles = np.float32([1e6, *range(1, 12)])
+    program = checked(fun, normal(WIDTH, WIDTH), normal(12, WIDTH), angles)
+    assert "split" in chains_in(program)[0]
+
+
 def test_a_generator_with_hidden_state_stays_in_its_loop():
     def fun(w, h):
         def step(h, _):

@@ -105,10 +105,6 @@ BFC_INLINE F32 Expm1(F32 x) {
 // so short that their multiples are exact. That holds up to about 2^12.
 template <int kQuarters>
 BFC_INLINE F32 Sine(F32 x) {
-  const I32 is_large = Abs(x) > 4096;
-  if (Reduce(is_large, [](I32 a, I32 b) { return a | b; })) {
-    return EachLane([](float a) { return kQuarters ? __builtin_cosf(a) : __builtin_sinf(a); }, x);
-  }
   constexpr float kHalfPi[] = {0x1.92p0f, 0x1.fb4p-12f, 0x1.444p-24f, 0x1.68c234p-39f};
   constexpr float kSine[] = {1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6, 1};
   constexpr float kCosine[] = {-1.f / 3628800, 1.f / 40320, -1.f / 720, 1.f / 24, -1.f / 2, 1};
@@ -117,7 +113,12 @@ BFC_INLINE F32 Sine(F32 x) {
   BFC_UNROLL for (float part : kHalfPi) r -= n * part;
   const U32 quarter = U32(shifted) + kQuarters;
   const F32 size = (quarter & 1) == 0 ? r * Polynomial(r * r, kSine) : Polynomial(r * r, kCosine);
-  return F32(U32(size) ^ (quarter & 2) << 30);
+  const F32 sine = F32(U32(size) ^ (quarter & 2) << 30);
+  const I32 is_large = Abs(x) > 4096;
+  if (!Reduce(is_large, [](I32 a, I32 b) { return a | b; })) return sine;
+  // The other lanes keep their bits, since the threads decide which entries share a vector.
+  const auto exact = [](float a) { return kQuarters ? __builtin_cosf(a) : __builtin_sinf(a); };
+  return is_large ? EachLane(exact, x) : sine;
 }
 
 }  // namespace bfc::cpu::BFC_ISA
