@@ -131,7 +131,7 @@ class Reader {
     int64_t shape[kMaxRowRank];
     std::vector<Place> places;  // of the accesses, or of the products' matrices, in order
     std::vector<std::pair<void*, const Place*>> moves;  // a pointer in a problem, and its place
-    bool is_read_again;  // A check has been given an array that moves.
+    bool is_read_again;  // A target's check may read its operands' values.
     enum { kWork, kLoop, kEnd } kind;
     int32_t* counter;  // These three are a loop's.
     int64_t rounds;
@@ -273,14 +273,16 @@ class Reader {
   Checked Call(Checked (*check)(Arguments...)) {
     static_assert(sizeof...(Arguments) <= kMaxArguments);
     buffers_used_ = 0;
+    step_->is_read_again = true;
     // Braces evaluate their elements in order.
     return std::apply(check, std::tuple<Arguments...>{Argument<Arguments>()...});
   }
 
   ReadAhead Ahead() {
     ReadAhead p;
+    step_->is_read_again = true;
     for (int64_t i = 0, count = Word(0, p.kMost); i < count; ++i) {
-      const uintptr_t begin = reinterpret_cast<uintptr_t>(Now(ReadPlace(false)));
+      const uintptr_t begin = reinterpret_cast<uintptr_t>(ReadPlace(false).Now());
       p.ranges[i] = {begin, begin + Word(0, 1 << 30)};
     }
     return p;
@@ -379,11 +381,6 @@ class Reader {
     return place;
   }
 
-  char* Now(const Place& place) {
-    step_->is_read_again |= !place.starts.empty();
-    return place.Now();
-  }
-
   Buffer ReadBuffer(bool is_written) {
     const Place place = ReadPlace(is_written);
     const int64_t rank = Word(0, end_ - next_);
@@ -393,7 +390,7 @@ class Reader {
     Require(size <= place.room, kOutside);
     XLA_FFI_Buffer& buffer = buffers_[buffers_used_++];
     buffer.dtype = static_cast<XLA_FFI_DataType>(XlaType(place.type));
-    buffer.data = Now(place), buffer.rank = rank, buffer.dims = const_cast<int64_t*>(shape);
+    buffer.data = place.Now(), buffer.rank = rank, buffer.dims = const_cast<int64_t*>(shape);
     return Buffer(&buffer);
   }
 

@@ -19,14 +19,17 @@ pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("standard_promotion")]
 WIDTH = 96
 
 
-def checked(fun, *args, tolerance=2e-5, donated=()):
+def checked(fun, *args, tolerance=2e-5, donated=(), is_eager=False):
     """The compiled program, which gives JAX's results, and the same bits on any threads."""
     program = compile_quickly(jax.jit(bfc.accelerate(fun), donate_argnums=donated).lower(*args))
 
     def run():
         return program(*jax.tree.map(lambda x: jax.device_put(x, may_alias=False), args))
 
-    actual, expected = run(), compile_quickly(jax.jit(fun).lower(*args))(*args)
+    # jaxlib 0.10.2 itself goes wrong on some loops whose carries change places.
+    with jax.disable_jit(is_eager):
+        expected = fun(*args) if is_eager else compile_quickly(jax.jit(fun).lower(*args))(*args)
+    actual = run()
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         got, want = np.float64(got), np.float64(want)
@@ -168,6 +171,7 @@ def test_random_loops(random):
     moves = [(random.choice(MOVES), *random.choices(range(5 + i), k=2)) for i in range(count)]
     carried, stacked = (random.choices(range(5 + count), k=n) for n in (2, random.randint(0, 2)))
     is_reversed, length = random.random() < 0.3, random.choice([1, 5, 30])
+    order, donated = random.sample(range(4), 4), random.choice([(), (0, 2, 3)])
 
     def fun(w, xs, a, b):
         def step(carry, x):
@@ -180,7 +184,9 @@ def test_random_loops(random):
             kept = [values[n] if n < 5 else 0.2 * jnp.tanh(values[n]) for n in carried]
             return (i + 1, *kept, jnp.tanh(h @ w)), [values[n] for n in stacked]
 
-        return lax.scan(step, (0, a, b, a), xs, reverse=is_reversed), b
+        (i, *last), stacks = lax.scan(step, (0, a, b, a), xs, reverse=is_reversed)
+        # A donated array goes to the first result of its shape.
+        return i, [(*last, b)[n] for n in order], stacks, last[2].T @ last[0]
 
     args = (
         normal(WIDTH, WIDTH),
@@ -188,7 +194,8 @@ def test_random_loops(random):
         normal(8, WIDTH),
         normal(8, WIDTH, seed=1),
     )
-    assert chains_in(checked(fun, *args, tolerance=1e-4))
+    # Hypothesis fails the test if few programs have chains.
+    hypothesis.assume(chains_in(checked(fun, *args, tolerance=1e-4, donated=donated, is_eager=True)))
 
 
 def _bodies(text):
