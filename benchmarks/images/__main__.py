@@ -48,7 +48,7 @@ def compiled(model: models.Model, x: Any, with_int8: bool) -> tuple[dict[str, An
         start = perf_counter()
         calls[side]()
         seconds = perf_counter() - start
-        memory = fun.lower(params, x).compile().memory_analysis()
+        memory: Any = fun.lower(params, x).compile().memory_analysis()
         costs[side] = seconds, memory.temp_size_in_bytes
     return calls, costs
 

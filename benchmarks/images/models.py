@@ -6,6 +6,7 @@ They need the packages in benchmarks/programs/requirements.txt.
 import os
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -32,8 +33,9 @@ def _published(name: str, architecture: str) -> tuple[Any, Any, Any]:
     peer = getattr(transformers, architecture).from_pretrained(name)
     model = getattr(transformers, f"Flax{architecture}")(peer.config, _do_init=False)
     # The conversion reads only the names and shapes of the parameters that it replaces.
-    shapes = type("Shapes", (), {"params": model.params_shape_tree})
-    shapes.base_model_prefix = model.base_model_prefix
+    shapes = SimpleNamespace(
+        params=model.params_shape_tree, base_model_prefix=model.base_model_prefix
+    )
     weights = peer.state_dict()
     if getattr(peer.config, "layer_type", None) == "basic":  # Flax's port names these otherwise.
         weights = {key.replace(".layer.", ".layer.layer_"): w for key, w in weights.items()}

@@ -110,7 +110,7 @@ def _row(name: str, model: Model, case: str, weights: Path, rounds: int) -> dict
     symbolic = jax.export.symbolic_args_specs(arrays, model.shapes, model.constraints)
     for side, specs in ((FIXED, arrays), (SYMBOLIC, symbolic)):
         program = bytes(export(params, *specs).serialize())
-        job = _prepare_exported, (name, case, side), program, weights, *jax.device_get(arrays)
+        job: Any = _prepare_exported, (name, case, side), program, weights, *jax.device_get(arrays)
         error = np.linalg.norm(process("exported").submit(*job).result() - expected)
         if not error < MAX_ERROR * np.linalg.norm(expected):
             raise RuntimeError(f"{name}, exported with {side}, gives another result for {case}")

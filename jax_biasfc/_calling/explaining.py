@@ -66,7 +66,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanatio
     `path`, `multiplications`, `call`, `spec`, `nbytes`, `format`, `copied` and `repeats`.
     """
     if inspect.ismethod(fun) and isinstance(fun.__func__, Accelerated):
-        fun, args = fun.__func__, (fun.__self__, *args)
+        args, fun = (fun.__self__, *args), fun.__func__
     options = {}
     if isinstance(fun, Accelerated):
         options, fun = fun._options, fun.__wrapped__

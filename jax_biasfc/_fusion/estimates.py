@@ -10,6 +10,7 @@ from jax_biasfc._fusion.graph import Graph, Node, Value
 from jax_biasfc._fusion.roles import Role
 
 _USUAL_ROUNDS = 16  # of a `while`, which does not say
+_FEWEST_ROUNDS = 4
 
 
 def rounds(node: Node) -> int:
@@ -17,6 +18,11 @@ def rounds(node: Node) -> int:
     if node.kind == "scan":
         return int(jax_compat.scan(node.eqn).length)
     return _USUAL_ROUNDS if node.kind == "while" else 1
+
+
+def repays_packing(node: Node) -> bool:
+    """Whether it is a loop that is long enough to prepare its weights for."""
+    return node.loop is not None and rounds(node) >= _FEWEST_ROUNDS
 
 
 def times(node: Node) -> Times:

@@ -20,7 +20,6 @@ from jax_biasfc._fusion.passes.hoist import Outside
 from jax_biasfc._fusion.roles import Role
 
 _PANEL = 64  # as in cpp/strided_product.h
-_FEWEST_ROUNDS = 4
 _BUSY_ROWS = 16
 _MANY_ROWS = 128  # With more, the kernel's own copy of each strip costs next to nothing.
 _EVERY_CACHE = 16 << 10  # So many weights are read as fast in any order, if they have rows.
@@ -165,7 +164,7 @@ def prepare(graph: Graph, loop: Node, spare: Spare, is_inside: bool) -> bool:
     outside = Outside(graph, loop, body)
     chained = [node for part in body.parts if part.is_chain or is_inside for node in part.nodes]
     products = [n for n in chained if n.role is Role.DOT and any(map(outside.has, n.operands))]
-    if estimates.rounds(loop) < _FEWEST_ROUNDS:
+    if not estimates.repays_packing(loop):
         return False
     # Those that must stay in the loop have the first claim on the spare memory.
     products.sort(key=lambda node: _stack_of(loop, node, outside) is not None)

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from jax_biasfc._runtime import backends
 
-_CALL = (
-    4800  # A custom call also ends XLA's fusion, and keeps a small loop from being one function.
-)
+# A custom call also ends XLA's fusion, and keeps a small loop from being one function.
+_CALL = 4200
 _MULTIPLY = 1 / 70  # in XLA
 # For each weight, what XLA does before it multiplies.
 _PACK_CACHED, _PACK_FROM_MEMORY, _WIDEN, _SLICE, _SORT = 0.075, 0.3, 0.3, 0.22, 1.3

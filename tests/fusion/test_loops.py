@@ -195,7 +195,9 @@ def test_random_loops(random):
         normal(8, WIDTH, seed=1),
     )
     # Hypothesis fails the test if few programs have chains.
-    hypothesis.assume(chains_in(checked(fun, *args, tolerance=1e-4, donated=donated, is_eager=True)))
+    hypothesis.assume(
+        chains_in(checked(fun, *args, tolerance=1e-4, donated=donated, is_eager=True))
+    )
 
 
 def _bodies(text):

@@ -224,7 +224,8 @@ def test_weights_reshaped_ahead_of_a_scan_are_not_saved_for_each_step():
 
     shapes = jnp.ones((1, 256)), jnp.ones((256, 16, 16), jnp.bfloat16)
     compiled = jax.jit(jax.grad(bfc.accelerate(model))).lower(*shapes).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256 * 4
+    # The forward loop and the backward one may each pack them once.
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 256 * 256 * 4
 
 
 def test_custom_rules_are_kept():

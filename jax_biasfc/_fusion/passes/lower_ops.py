@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_biasfc._base import dtypes
-from jax_biasfc._fusion import cost, roles
+from jax_biasfc._fusion import cost, estimates, roles
 from jax_biasfc._fusion.graph import Graph
 from jax_biasfc._fusion.roles import Role
 from jax_biasfc._primitive.op import Op, op_p
@@ -45,7 +45,7 @@ def _lowering(what: Op | Routes, is_formula: bool) -> Callable[..., Any]:
 
 def run(graph: Graph) -> None:
     lowering, pending = functools.cache(_lowering), graph.nodes[::-1]
-    is_in_loop = graph.holder is not None and graph.holder[1].loop is not None
+    is_in_loop = graph.holder is not None and estimates.repays_packing(graph.holder[1])
     while pending:
         if (node := pending.pop()).eqn.primitive in (op_p, shortcut_p):
             (what,) = node.eqn.params.values()

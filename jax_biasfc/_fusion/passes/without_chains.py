@@ -5,6 +5,7 @@ They serve exported programs, so their calls are stored formats, and their sizes
 
 import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -84,7 +85,7 @@ def cache_products(graph: Graph) -> None:
 def _gelu(z: Array) -> list[Array]:
     """A depthwise convolution with one tap of 1 leaves only its epilogue."""
     x, width = z.reshape(1, -1, z.shape[-1]), z.shape[-1]
-    operands = {"x": x, "w": np.ones(width, np.float32)}
+    operands: dict[str, Any] = {"x": x, "w": np.ones(width, np.float32)}
     options = {"w_strides": (0, 0, 0, 1), "groups": width, "activation": int(Activation.GELU)}
     return [calls.call("convolution", operands, x.shape, [Window()], **options).reshape(z.shape)]
 

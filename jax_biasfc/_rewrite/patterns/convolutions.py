@@ -119,7 +119,7 @@ def _outcome(eqn: JaxprEqn, reason: str) -> Outcome:
 
 
 def _of_packed(eqn: JaxprEqn, bits: int, nbytes: int, format: str) -> Outcome:
-    w = f"quantized{bits}[{','.join(map(str, eqn.invars[1].aval.shape))}]"
+    w = f"quantized{bits}[{','.join(map(str, equations.avals_of(eqn)[1].shape))}]"
     outcome = _outcome(eqn, "its weights are unpacked for XLA")
     return outcome._replace(w=w, copied=True, nbytes=nbytes, format=format)
 

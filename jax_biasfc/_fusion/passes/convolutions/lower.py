@@ -209,7 +209,7 @@ class _Pooling:
         elif self.kind == "select_and_scatter_add":
             out = calls.call("max_pool_gradient", {"x": x, "g": g[0]}, shape, self.windows)
         else:
-            operands = {"x": x, "w": np.ones(shape[-1], np.float32)}
+            operands: dict[str, Any] = {"x": x, "w": np.ones(shape[-1], np.float32)}
             strides = (0, *(0 for _ in self.windows), 0, 1)
             attributes = {"w_strides": strides, "groups": shape[-1], "activation": 0}
             out = calls.call("convolution", operands, shape, self.windows, **attributes)
@@ -251,7 +251,7 @@ def run(graph: Graph) -> bool:
 
     Only a layer that is alone may be left to XLA. Among others it would end their chain.
     """
-    nodes, found = list(graph.nodes), {}
+    nodes, found = list(graph.nodes), dict[Node, Convolution]()
     for node in nodes:
         if node.kind == "conv_general_dilated":
             conv = window_eqns.convolution(node.eqn)

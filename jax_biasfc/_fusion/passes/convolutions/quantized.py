@@ -85,6 +85,7 @@ def replacement(
     routes, (x, w) = _routes(array.maker, Unpacked), node.operands
     if routes is None or array.maker is None or routes.transforms:
         return None
+    assert isinstance(routes.fun, Unpacked)
     layout, sizes = routes.fun.layout, [w.aval.shape[axis] for axis in conv.w_axes]
     if layout.format.permuted or not _covers(layout, sizes, strides):
         return None
