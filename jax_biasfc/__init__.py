@@ -1,4 +1,4 @@
-"""Fast dense-layer kernels for JAX."""
+"""Speeds up JAX programs on a CPU, and quantizes their weights."""
 
 import importlib
 from types import ModuleType

@@ -27,7 +27,8 @@ constexpr const char* kKinds[] = {"dense",
                                   "max-pool",
                                   "max-pool-gradient",
                                   "attention",
-                                  "attention-gradient", "strided"};
+                                  "attention-gradient",
+                                  "strided"};
 constexpr int kMaxPrinted = 20;
 // Larger cases run in every variant. The many smaller ones take the variants in turn.
 constexpr double kLargeWork = 1e6;
@@ -215,8 +216,9 @@ bool Sweep(const std::vector<Backend>& backends, const Options& options) {
   if (options.one_in > 1) {
     std::printf("One case in %d, with --seed %u\n", options.one_in, options.seed);
   }
-  for (auto part : {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise,
-                    SweepCache, SweepScaled, SweepRows, SweepConvolutions, SweepAttention, SweepStrided}) {
+  for (auto part :
+       {SweepValues, SweepDense, SweepInt8, SweepQuantized, SweepChannelwise, SweepCache,
+        SweepScaled, SweepRows, SweepConvolutions, SweepAttention, SweepStrided}) {
     part(checker);
   }
   return checker.Report();

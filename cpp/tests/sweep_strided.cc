@@ -100,6 +100,8 @@ void SweepStrided(Checker& checker) {
         check(1, 1 + depth % 15, depth, 67);
       for (int64_t rows : {130, 193, 265, 385, 529, 700}) check(1, rows, 35, 65 + rows % 7);
       for (int64_t groups : {5, 6, 7, 14, 29, 30}) check(groups, 13, 40, 70);
+      for (int64_t columns : {20, 64, 80, 128, 150, 300}) check(1, 1, 3000, columns);
+      for (int64_t n = 1; n <= 16; ++n) check(40 + n % 2, 1 + n % 5, 1 + n % 9, n);
       // Threads share these by rows, by columns, or by both.
       for (int64_t rows : {1, 2, 25, 50, 150}) check(1 + rows % 4, rows, 270, 130 + rows % 3 * 95);
     }

@@ -14,6 +14,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.extend.mlir import ir
 from jax.interpreters import partial_eval
 
+# What XLA does on a CPU with a batch of tiny matrices, and with a small stencil in a loop.
+XLA_CALLS_FOR_EACH_MATRIX = jax.__version_info__ < (0, 12)
+XLA_UNROLLS_STENCILS = jax.__version_info__ < (0, 11)
+
 _KINDS = {
     "remat2": "checkpoint",
     "RematTraced": "checkpoint",

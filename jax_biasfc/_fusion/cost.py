@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jax_biasfc._base import dot_eqns, dtypes, equations
+from jax_biasfc._base import dot_eqns, dtypes, equations, jax_compat
 from jax_biasfc._runtime import costs
 
 _LANES = 16  # A row of this many entries fills a vector.
@@ -16,6 +16,7 @@ _SMALL = 1 << 12  # Even one at a time, so many entries take no longer than leav
 _INLINED = 1 << 12  # XLA compiles a product of so many multiplications into the code around it.
 _NARROW_ROWS = 1 << 11  # So many rows may leave most of each vector empty.
 
+SHALLOW = 8  # as in cpp/cpu/kernels/strided_product.cc
 CACHED_BYTES = 12 << 20  # More weights than this come from memory each time that they are read.
 CROSSING_BYTES = 4 << 20  # So much still lies in a cache when its turn comes.
 SPARE_BYTES = 6 << 20  # What a function may hold beyond XLA's temporaries, to make loops faster.
@@ -35,7 +36,7 @@ class Times(NamedTuple):
 ENTRY = Times(xla=0, chain=2500)
 # XLA hands a program with products to another thread. One with only a chain it runs at once.
 HAND_OFF = Times(xla=15_000, chain=0)
-ROUND = Times(xla=100, chain=40)
+ROUND = Times(xla=10, chain=70)
 
 
 def total(times: list[Times], repeats: float = 1) -> Times:
@@ -66,17 +67,31 @@ def _width(aval: Any) -> int:
     return next((size for size in reversed(aval.shape) if size > 1), 1)
 
 
+def _in_xla(sizes: Sizes) -> float:
+    """It compiles the smallest products into the code around them, and calls a library for others."""
+    groups, rows, depth, columns = sizes
+    work = rows * depth * columns
+    if depth == 1:  # It is elementwise.
+        return groups * work * 0.04
+    if groups > 1 and work <= _INLINED:
+        calls_for_each = jax_compat.XLA_CALLS_FOR_EACH_MATRIX and rows > 1 and depth < SHALLOW
+        return groups * (500 if calls_for_each else work * 0.2)
+    if rows > 1:  # It copies the weights.
+        return 600 + groups * (depth + 8) * max(columns, 4) * (rows + 7) * 0.011
+    fills_vectors = min(depth, columns) >= 2 * _LANES and work <= 2 * _INLINED
+    return 250 if fills_vectors and groups == 1 else min(work * 0.25, 600) + groups * work * 0.06
+
+
 def of_product(sizes: Sizes) -> Times:
     groups, rows, depth, columns = sizes
     if columns < min(rows, _LANES // 2):
         rows, columns = columns, rows
-    # A weight is loaded once, which takes as long as multiplying it by a few rows. XLA copies it.
-    ours = 60 + groups * (20 + (depth + 8) * _vectors(columns) * (rows + 2) * 0.2)
-    theirs = groups * (depth + 8) * max(columns, 4) * (rows + 7) * 0.011
-    if depth == 1:  # To XLA it is elementwise.
-        return Times(xla=groups * rows * columns * 0.04, chain=ours)
-    is_inlined = rows * depth * columns <= _INLINED
-    return Times(xla=theirs * 3 if is_inlined else theirs + 600, chain=ours)
+    is_narrow = columns < _LANES
+    if rows == 1 or (is_narrow and depth <= SHALLOW):  # The kernel takes a row at a time.
+        ours = rows * (3 + depth * (_vectors(columns) * 0.55 + bool(columns % _LANES) * 0.4))
+    else:  # A weight is loaded once, which takes as long as multiplying it by a few rows.
+        ours = 20 + (depth + 8) * _vectors(columns) * (rows + 2) * 0.2 + is_narrow * rows * 4
+    return Times(xla=_in_xla(Sizes(groups, rows, depth, columns)), chain=60 + groups * ours)
 
 
 def of_call(entries: int) -> Times:
@@ -102,6 +117,11 @@ def pays(times: Times) -> bool:
 def is_packed_in_loops(weights: int) -> bool:
     """Whether so many weights stay in the threads' own caches even as float32."""
     return weights <= 256 << 10
+
+
+def suits_lone_row(depth: int, columns: int) -> bool:
+    """Whether the `dense` kernels multiply one row by these weights about as fast as if packed."""
+    return min(depth, columns) >= 128 and depth * columns >= 128 << 10
 
 
 def is_handed_off(product: JaxprEqn) -> bool:

@@ -23,6 +23,8 @@ from jax_biasfc._fusion.schedule import (
 from jax_biasfc._fusion.strided import Storage, Strided
 from jax_biasfc._runtime.kernels import KERNELS, PREFIX
 
+_SMALL_TILE = 384  # On fewer entries, an instruction takes longer to start than to run.
+
 
 def _merged(
     shape: Sequence[int], arrays: Sequence[Strided], keeps_last: bool, split: int
@@ -42,6 +44,8 @@ def _merged(
         marked = axes[-1] if axis == split else marked
     # A tile spans the last two axes. If an array is transposed, one of them is that of its rows.
     turned = [i for last in axes[-1:] for i, stride in enumerate(last) if i and stride > 2]
+    if len(axes) > 2 and axes[-2][0] * axes[-1][0] < _SMALL_TILE:
+        axes[:-1] = sorted(axes[:-1], key=lambda axis: min(axis[0] * axes[-1][0], _SMALL_TILE))
     axes[:-1] = sorted(axes[:-1], key=lambda axis: any(axis[i] == 1 for i in turned))
     axes = [[1] + [0] * len(arrays)] * (2 - len(axes)) + axes
     return axes, next((i for i, axis in enumerate(axes) if axis is marked), -1)

@@ -22,6 +22,7 @@ from jax_biasfc._fusion.roles import Role
 _PANEL = 64  # as in cpp/strided_product.h
 _BUSY_ROWS = 16
 _MANY_ROWS = 128  # With more, the kernel's own copy of each strip costs next to nothing.
+_OWN_CACHES = 400 << 10  # More weights than this do not stay in the threads' own caches.
 _EVERY_CACHE = 16 << 10  # So many weights are read as fast in any order, if they have rows.
 
 
@@ -108,8 +109,16 @@ def _pack(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) 
     is_padded, entries = count * width > panels.columns, sizes[1] * count * width
     is_fast = _is_in_order(w, panels.axes) and _is_in_order(outside.of(w), ((), (), ()))
     rows = sizes[0 if side else 2]
-    is_narrow_row = rows == 1 and width <= _PANEL // 2  # The kernel reads its ragged end in place.
+    is_narrow_row = rows == 1 and panels.columns <= _PANEL  # Its ragged end is read in place.
     is_fast &= is_narrow_row or (not is_padded and (count == 1 or entries <= _EVERY_CACHE))
+    if (
+        rows == 1
+        and w.aval.dtype == dtypes.FLOAT32
+        and cost.suits_lone_row(sizes[1], panels.columns)
+    ):
+        # As in `a.T @ (a @ v)`, a copy for each product would crowd the other out of the cache.
+        readers = [n for n in loop.bodies[-1].nodes if n.is_product and w.sources[0] in n.sources]
+        is_fast |= len(readers) > 1 or entries > _OWN_CACHES
     if is_fast or rows > _MANY_ROWS or panels.columns < 8 or not spare.take(4 * groups * entries):
         return False
     (packed,) = graph.call(panels.pack, [outside.of(w)], loop)

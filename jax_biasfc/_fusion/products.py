@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jax_biasfc._base import dtypes
 from jax_biasfc._base.dot_eqns import Dot
 from jax_biasfc._fusion import cost
+from jax_biasfc._fusion.cost import Sizes
 from jax_biasfc._fusion.graph import Value
 from jax_biasfc._fusion.schedule import Call, Product
 from jax_biasfc._fusion.strided import Strided
@@ -17,6 +18,8 @@ Copy = Callable[..., Strided]
 _FEW_ROWS = 48  # Up to here, the `dense` kernels read weights from memory fastest.
 _DOT_ROWS = 4  # Up to here, it costs more to transpose weights than to multiply by them.
 _NARROW_WORK = 1 << 18  # From so many multiplications on, narrow floats are read as they are.
+_SHARED_ROWS, _SHARED_COLUMNS = 16, 192  # With as many of either, threads share those.
+_LONG_SUM, _SLICES = 512, 8
 
 
 class _Axis(NamedTuple):
@@ -96,6 +99,8 @@ def suits_dense(left: Factor, right: Factor, streams: bool) -> bool:
         return groups * (rows + 16) * depth * columns >= _NARROW_WORK
     if streams and rows <= _FEW_ROWS and depth * columns >= 1 << 16 and x.array.is_contiguous:
         return lies_whole
+    if rows == 1 and x.array.is_contiguous and cost.suits_lone_row(depth, columns):
+        return lies_whole
     is_turned = w.array.is_contiguous and not w.summed_first.is_contiguous
     return is_turned and rows <= _DOT_ROWS and depth * columns >= 1 << 11
 
@@ -123,7 +128,35 @@ def dense(left: Factor, right: Factor, result: Strided, copy: Copy) -> tuple[Cal
 def fill(product: Product) -> int:
     """How many lanes of each vector it uses, counted up to the half that is good enough."""
     rows, columns = product.out.shape[2:]
-    return 8 if rows < 32 else min(columns, 8)
+    return 8 if rows < 32 or product.x.shape[-1] <= cost.SHALLOW else min(columns, 8)
+
+
+def in_slices(product: Product, one: Strided) -> list[Product]:
+    """The same work in an order that threads can share, if its sums are long and few."""
+    x, w, out, addend = product.x, product.w, product.out, product.addend
+    (*groups, rows, depth), columns = x.shape, w.shape[-1]
+    is_few = groups == [1, 1] and rows < _SHARED_ROWS and columns <= _SHARED_COLUMNS
+    if (
+        not is_few
+        or depth < _LONG_SUM
+        or cost.of_product(Sizes(1, rows, depth, columns)).chain < 6000
+    ):
+        return [product]
+    length, rest = divmod(depth, _SLICES)
+    sums = Strided.fresh(dtypes.FLOAT32, (1, _SLICES, rows, columns))
+    sliced = (
+        a.with_axes((1, _SLICES, *shape), (0, length * a.strides[axis], *a.strides[2:]))
+        for a, shape, axis in ((x, (rows, length), 3), (w, (length, columns), 2))
+    )
+    found = [Product(*sliced, sums, None)]
+    if rest:
+        x = x.window((0, 0, 0, depth - rest), (1, 1, rows, rest))
+        w = w.window((0, 0, depth - rest, 0), (1, 1, rest, columns))
+        found.append(Product(x, w, last := Strided.fresh(dtypes.FLOAT32, out.shape), addend))
+        addend = last
+    ones, by_row = one.broadcast((1, rows, 1, _SLICES)), (0, 2, 1, 3)
+    total = Product(ones, sums.picked(by_row), out.picked(by_row), addend and addend.picked(by_row))
+    return [*found, total]
 
 
 def turned(left: Factor, value: Value) -> Strided:

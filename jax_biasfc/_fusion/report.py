@@ -78,7 +78,7 @@ def _note_passes(whole: Graph, found: Findings) -> None:
             elif node.kind == "exp" and node.reason:
                 around = [eqn for other in _products_around(node, users) for eqn in other.origins]
                 found.attention.update(dict.fromkeys(tags(around), node.reason))
-            elif node.kind in roles.PRODUCTS and node.reason:
+            elif node.kind in (*roles.PRODUCTS, "mul") and node.reason:
                 found.refusals.update(dict.fromkeys(tags(node.origins), node.reason))
 
 

@@ -38,12 +38,6 @@ def _loop_order(operands: Sequence[Strided]) -> list[int]:
     return list(range(len(operands[0].shape)))
 
 
-def _sums_columns(node: Node) -> bool:
-    if node.role is Role.LOOP:
-        return any(map(_sums_columns, node.bodies[0].nodes))
-    return node.role is Role.REDUCE and node.kind == "reduce_sum"
-
-
 class _Builder:
     """A value's home is memory in which it is wanted: a carry, a slice of a stack, a donated array.
 
@@ -56,9 +50,13 @@ class _Builder:
         self._users = collections.ChainMap({}, users)  # The bodies of loops add theirs.
         self._homes: dict[Value, list[Strided]] = collections.defaultdict(list)
         self._one = Strided.fresh(dtypes.FLOAT32, ())
-        if any(map(_sums_columns, nodes)):
-            one = Value(jax.core.ShapedArray((), dtypes.FLOAT32), constant=1, is_literal=True)
+        one = Value(jax.core.ShapedArray((), dtypes.FLOAT32), constant=1, is_literal=True)
+        if any(node.role in (Role.REDUCE, Role.DOT, Role.LOOP) for node in nodes):
             self.schedule.compute(same, [self.arrays.of(one)], self._one)
+
+    def _multiply(self, product: Product) -> None:
+        for part in products.in_slices(product, self._one):
+            self.schedule.call(part)
 
     def offer_home(self, value: Value, home: Strided) -> None:
         if (unviewed := arrays.unviewed(home, _every_view(value))) is not None:
@@ -222,7 +220,7 @@ class _Builder:
             return False
         # The first will do whose vectors are as full as any other's.
         made, target, out = max(possible, key=lambda one: products.fill(one[0]))
-        self.schedule.call(made)
+        self._multiply(made)
         self._settle(target, out)
         return True
 
@@ -258,7 +256,7 @@ class _Builder:
         made = products.strided(left, right, out, None)
         made = made or products.strided(in_floats(left, True), in_floats(right, True), out, None)
         assert made is not None
-        self.schedule.call(made)
+        self._multiply(made)
         if value.aval.dtype != dtypes.FLOAT32:
             narrow = _fresh(value)
             self.schedule.compute(

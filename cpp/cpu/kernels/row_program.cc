@@ -209,20 +209,22 @@ class Interpreter {
     // An array that is transposed is read in squares.
     const int64_t squared = from.stride == 1 && from.step > 2 ? to.rows / kCount * kCount : 0;
     for (int64_t row = 0; row < squared; row += kCount) {
-      for (int64_t i = 0; i < whole; i += kCount) {
-        const Element* const x = data + from.offset + row + i * from.step;
+      for (int64_t i = 0; i < to.columns; i += kCount) {
+        const Element* const x = data + from.offset + row;
         F32 square[kCount];
-        BFC_UNROLL for (int j = 0; j < kCount; ++j) square[j] = LoadWords(x + j * from.step);
+        BFC_UNROLL for (int j = 0; j < kCount; ++j) {
+          square[j] = LoadWords(x + Min(i + j, tile_.columns - 1) * from.step);
+        }
         Transpose(square);
         BFC_UNROLL for (int j = 0; j < kCount; ++j) {
           Store(to.data + (row + j) * to.stride + i, square[j]);
         }
       }
     }
-    for (int64_t row = 0; row < to.rows; ++row) {
+    for (int64_t row = squared; row < to.rows; ++row) {
       const Element* const x = data + from.offset + row * from.stride;
       float* const out = to.data + row * to.stride;
-      int64_t i = row < squared ? whole : 0;
+      int64_t i = 0;
       if (from.step == 1) {
         for (; i < whole; i += kCount) Store(out + i, LoadWords(x + i));
         if constexpr (sizeof(Element) == 4) {

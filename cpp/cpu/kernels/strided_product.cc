@@ -15,6 +15,7 @@ constexpr int kRows = kFloatTiles.outer.rows, kWidth = kFloatTiles.outer.width;
 constexpr int kLoneWidth = Min(kStridedPanel / kCount, 8);
 
 constexpr int64_t kBytes = sizeof(float), kCachedWeights = 16 << 10;
+constexpr int kShallow = 8;       // So few steps take less time than to set up a tile.
 constexpr int kFetchingRows = 3;  // A lower tile has no time to spare.
 
 // What one tile multiplies. The last vector of each row has `last` columns.
@@ -63,36 +64,7 @@ __attribute__((noinline)) void MultiplyTiles(Operands& given, int64_t first, int
   }
 }
 
-// A single row by a narrow strip has too few sums to hide their latency, unless each is four.
-template <int kTileWidth>
-__attribute__((noinline)) void MultiplyNarrowRow(const Operands& o) {
-  F32 runs[4][kTileWidth];
-  Clear(runs);
-  const auto add = [&](int run, int64_t k) BFC_INLINE_LAMBDA {
-    const F32 x = Splat(o.x[k * o.x_step]);
-    BFC_UNROLL for (int v = 0; v < kTileWidth; ++v) {
-      const float* const w = o.w[k] + v * kCount;
-      const F32 weights = v + 1 < kTileWidth ? Load<float>(w) : Part{o.last}.Get<float>(w);
-      runs[run][v] = Madd(weights, x, runs[run][v]);
-    }
-  };
-  int64_t k = 0;
-  for (; k + 4 <= o.depth; k += 4) {
-    BFC_UNROLL for (int run = 0; run < 4; ++run) add(run, k + run);
-  }
-  for (; k < o.depth; ++k) add(0, k);
-  BFC_UNROLL for (int v = 0; v < kTileWidth; ++v) {
-    F32 sums = (runs[0][v] + runs[1][v]) + (runs[2][v] + runs[3][v]);
-    const auto finish = [&](auto lanes) BFC_INLINE_LAMBDA {
-      if (o.addend.data) sums += lanes.template Get<float>(o.addend.data + v * kCount);
-      lanes.Put(o.out.data + v * kCount, sums);
-    };
-    v + 1 < kTileWidth || o.last == kCount ? finish(Whole{}) : finish(Part{o.last});
-  }
-}
-
 void MultiplyStrip(Operands& o, int64_t rows, int64_t vectors) {
-  if (vectors > kWidth) return MultiplyTiles<1, kLoneWidth>(o, 0, 1);
   WithConstant<kWidth>(vectors, [&](auto width) {
     // The last tiles are evened out, since one of one or two rows would leave the FMA pipes idle.
     const int64_t whole = rows % kRows ? Max(rows / kRows - 1, 0) * kRows : rows;
@@ -142,14 +114,91 @@ BFC_INLINE float* At(const Matrices& m, const int64_t (&group)[2], int64_t row, 
          row * m.row_stride + column * m.column_stride;
 }
 
+// With few vectors there are too few sums to hide their latency, so each is cut into several runs.
+constexpr int RunsFor(int vectors) { return vectors <= 2 ? 4 : vectors <= 4 ? 2 : 1; }
+
+// Takes the rows one at a time, by one strip of weights, which is read in place.
+template <int kVectors, int kRuns>
+__attribute__((noinline)) void MultiplyRow(const StridedProduct& p, const int64_t (&group)[2],
+                                           const StridedBlock& part) {
+  const float *x = At(p.x, group, part.row, 0), *w = At(p.w, group, 0, part.column);
+  const float* addend = p.addend.data ? At(p.addend, group, part.row, part.column) : nullptr;
+  float* out = At(p.out, group, part.row, part.column);
+  // The part has several groups or several rows, but not both.
+  const auto stride = [&](const Matrices& m) {
+    return part.rows > 1 ? m.row_stride : m.group_strides[1];
+  };
+  const int64_t x_next = stride(p.x), w_next = part.rows > 1 ? 0 : stride(p.w);
+  const int64_t out_next = stride(p.out), addend_next = addend ? stride(p.addend) : 0;
+  const int64_t depth = p.depth, x_step = p.x.column_stride, w_step = p.w.row_stride;
+  const auto multiply = [&](auto last) BFC_INLINE_LAMBDA {
+    const auto load = [&](const float* from, int v) BFC_INLINE_LAMBDA {
+      from += v * kCount;
+      return v + 1 < kVectors ? Load<float>(from) : last.template Get<float>(from);
+    };
+    for (int64_t count = part.groups * part.rows; count > 0; --count) {
+      F32 sums[kVectors];
+      BFC_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = addend ? load(addend, v) : F32{};
+      for (int64_t k = 0; k < depth;) {
+        F32 runs[kRuns][kVectors];
+        Clear(runs);
+        const auto add = [&](int run, int64_t at) BFC_INLINE_LAMBDA {
+          const F32 factor = Splat(x[at * x_step]);
+          BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
+            runs[run][v] = Madd(load(w + at * w_step, v), factor, runs[run][v]);
+          }
+        };
+        const int64_t end = Min(k + kStridedDepth, depth);
+        for (; k + kRuns <= end; k += kRuns) {
+          BFC_UNROLL for (int run = 0; run < kRuns; ++run) add(run, k + run);
+        }
+        for (; k < end; ++k) add(0, k);
+        BFC_UNROLL for (int v = 0; v < kVectors; ++v) {
+          BFC_UNROLL for (int run = 1; run < kRuns; ++run) runs[0][v] += runs[run][v];
+          sums[v] += runs[0][v];
+        }
+      }
+      BFC_UNROLL for (int v = 0; v + 1 < kVectors; ++v) Store(out + v * kCount, sums[v]);
+      last.Put(out + (kVectors - 1) * kCount, sums[kVectors - 1]);
+      x += x_next, w += w_next, out += out_next, addend += addend_next;
+    }
+  };
+  part.columns % kCount ? multiply(Part{part.columns % kCount}) : multiply(Whole{});
+}
+
+void MultiplyRows(const StridedProduct& p, const StridedBlock& block, int64_t (&group)[2]) {
+  constexpr int64_t kStrip = kLoneWidth * kCount;
+  const int64_t end = block.column + block.columns;
+  for (int64_t left = block.groups, count; left > 0; left -= count) {
+    count = block.columns <= kStrip ? Min(left, p.groups[1] - group[1]) : 1;
+    StridedBlock part = block;
+    part.groups = count, part.rows = count > 1 ? 1 : block.rows;
+    for (; part.row < block.row + block.rows; part.row += part.rows) {
+      for (part.column = block.column; part.column < end; part.column += kStrip) {
+        part.columns = Min(kStrip, end - part.column);
+        WithConstant<kLoneWidth>(CeilDiv(part.columns, kCount), [&](auto vectors) {
+          // The strips of a wider product depend on the threads, and the bits of a sum must not.
+          if (p.columns > kStridedPanel) return MultiplyRow<vectors, 1>(p, group, part);
+          MultiplyRow<vectors, RunsFor(vectors)>(p, group, part);
+        });
+      }
+    }
+    if ((group[1] += count) == p.groups[1]) group[1] = 0, ++group[0];
+  }
+}
+
 }  // namespace
 
 void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* scratch) {
+  int64_t group[2] = {};
+  if (block.group) group[0] = block.group / p.groups[1], group[1] = block.group % p.groups[1];
+  const bool has_rows = p.w.column_stride == 1;
+  const bool is_tiny = p.columns < kCount && p.depth <= kShallow;
+  if (has_rows && (p.rows == 1 || is_tiny)) return MultiplyRows(p, block, group);
   // The passes over the depth follow from its size alone, and so do the bits of each sum.
   const int64_t pass = p.depth <= kStridedDepth
                            ? p.depth
                            : RoundUp(CeilDiv(p.depth, CeilDiv(p.depth, kStridedDepth)), 16);
-  const bool has_rows = p.w.column_stride == 1;
   const bool reads_in_place =
       has_rows && (block.rows <= 2 * kRows || p.w.row_stride <= kStridedPanel);
   // Down a column of x, each step would be in another line, and soon another page.
@@ -157,8 +206,6 @@ void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* 
                         block.rows > kRows && block.columns > kStridedPanel;
   const bool fetches = block.groups * p.depth * block.columns > kCachedWeights;
   const int64_t end = block.column + block.columns;
-  int64_t group[2] = {};
-  if (block.group) group[0] = block.group / p.groups[1], group[1] = block.group % p.groups[1];
   for (int64_t left = block.groups; left > 0; --left) {
     for (int64_t k = 0; k < p.depth; k += pass) {
       Operands o;
@@ -173,13 +220,11 @@ void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* 
         o.x = x.data, o.x_step = x.stride;
       }
       for (int64_t column = block.column, count; column < end; column += count) {
-        const bool is_wide = block.rows == 1 && end - column >= kLoneWidth * kCount;
-        count = is_wide ? kLoneWidth * kCount : Min(kWidth * kCount, end - column);
+        count = Min(kWidth * kCount, end - column);
         const int64_t vectors = CeilDiv(count, kCount);
         o.last = count - (vectors - 1) * kCount;
         o.w = {At(p.w, group, k, column), p.w.row_stride};
-        const bool is_narrow_row = p.rows == 1 && vectors <= 2;
-        if (!reads_in_place || (o.last < kCount && !is_narrow_row)) {
+        if (!reads_in_place || o.last < kCount) {
           const Rows<float> strip = {scratch, vectors * kCount};
           Copy(o.w.data, p.w.row_stride, p.w.column_stride, o.depth, count, strip);
           o.w = {strip.data, strip.stride};
@@ -207,11 +252,7 @@ void MultiplyStrided(const StridedProduct& p, const StridedBlock& block, float* 
             o.ahead.tiles = 0;
           }
         }
-        if (is_narrow_row) {
-          vectors == 1 ? MultiplyNarrowRow<1>(o) : MultiplyNarrowRow<2>(o);
-        } else {
-          MultiplyStrip(o, block.rows, vectors);
-        }
+        MultiplyStrip(o, block.rows, vectors);
       }
     }
     if (++group[1] == p.groups[1]) group[1] = 0, ++group[0];

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax_biasfc._base import dtypes, equations, window_eqns
 from jax_biasfc._base.window_eqns import Convolution, Window
 from jax_biasfc._fusion.graph import Graph, Node
-from jax_biasfc._fusion.passes.convolutions import calls, cost, quantized, weights
+from jax_biasfc._fusion.passes.convolutions import calls, cost, quantized, shifts, weights
 from jax_biasfc._primitive.channelwise import Channelwise
 from jax_biasfc._primitive.op import op_p
 from jax_biasfc._runtime import exporting
@@ -256,6 +256,8 @@ def run(graph: Graph) -> bool:
         if node.kind == "conv_general_dilated":
             conv = window_eqns.convolution(node.eqn)
             node.reason = _why_not_convolution(node, conv)
+            if not node.reason and not _is_packed(node):
+                shifts.replace(graph, node, conv)
             found |= {} if node.reason else {node: conv}
     times = [cost.times(_work(node, conv)) for node, conv in found.items()]
     is_alone = len(found) == 1 and not any(node.kind in _POOLS for node in nodes)
