@@ -68,7 +68,7 @@ def _width(aval: Any) -> int:
 
 
 def _in_xla(sizes: Sizes) -> float:
-    """It compiles the smallest products into the code around them, and calls a library for others."""
+    """It compiles the smallest products into the code around them. Others call a library."""
     groups, rows, depth, columns = sizes
     work = rows * depth * columns
     if depth == 1:  # It is elementwise.

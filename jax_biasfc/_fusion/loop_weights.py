@@ -111,11 +111,8 @@ def _pack(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) 
     rows = sizes[0 if side else 2]
     is_narrow_row = rows == 1 and panels.columns <= _PANEL  # Its ragged end is read in place.
     is_fast &= is_narrow_row or (not is_padded and (count == 1 or entries <= _EVERY_CACHE))
-    if (
-        rows == 1
-        and w.aval.dtype == dtypes.FLOAT32
-        and cost.suits_lone_row(sizes[1], panels.columns)
-    ):
+    is_lone_row = rows == 1 and w.aval.dtype == dtypes.FLOAT32
+    if is_lone_row and cost.suits_lone_row(sizes[1], panels.columns):
         # As in `a.T @ (a @ v)`, a copy for each product would crowd the other out of the cache.
         readers = [n for n in loop.bodies[-1].nodes if n.is_product and w.sources[0] in n.sources]
         is_fast |= len(readers) > 1 or entries > _OWN_CACHES

@@ -19,7 +19,7 @@ _FEW_ROWS = 48  # Up to here, the `dense` kernels read weights from memory faste
 _DOT_ROWS = 4  # Up to here, it costs more to transpose weights than to multiply by them.
 _NARROW_WORK = 1 << 18  # From so many multiplications on, narrow floats are read as they are.
 _SHARED_ROWS, _SHARED_COLUMNS = 16, 192  # With as many of either, threads share those.
-_LONG_SUM, _SLICES = 512, 8
+_LONG_SUM, _SLICES, _SHARED_NANOSECONDS = 512, 8, 6000
 
 
 class _Axis(NamedTuple):
@@ -136,11 +136,8 @@ def in_slices(product: Product, one: Strided) -> list[Product]:
     x, w, out, addend = product.x, product.w, product.out, product.addend
     (*groups, rows, depth), columns = x.shape, w.shape[-1]
     is_few = groups == [1, 1] and rows < _SHARED_ROWS and columns <= _SHARED_COLUMNS
-    if (
-        not is_few
-        or depth < _LONG_SUM
-        or cost.of_product(Sizes(1, rows, depth, columns)).chain < 6000
-    ):
+    is_brief = cost.of_product(Sizes(1, rows, depth, columns)).chain < _SHARED_NANOSECONDS
+    if not is_few or depth < _LONG_SUM or is_brief:
         return [product]
     length, rest = divmod(depth, _SLICES)
     sums = Strided.fresh(dtypes.FLOAT32, (1, _SLICES, rows, columns))

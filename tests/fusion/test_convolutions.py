@@ -97,8 +97,42 @@ def geometries(draw):
 def test_any_geometry_has_the_values_and_gradients_of_jax(geometry):
     (*shapes, options), rng = geometry, np.random.default_rng(0)
     fun = with_gradients(lambda x, w: lax.conv_general_dilated(x, w, **options))
-    program = checked(fun, *(integers(rng, *shape) for shape in shapes))
-    assert len(kernels_in(program)) == 3
+    args = [integers(rng, *shape) for shape in shapes]
+    shifted = 3 - len(kernels_in(checked(fun, *args)))
+    assert not shifted or "shifted inputs" in str(bfc.explain(fun, *args))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((1, 40, 37, 1), (3, 3, 1, 1), {}),
+        ((2, 19, 21, 3), (3, 3, 1, 3), {"feature_group_count": 3}),
+        ((2, 19, 21, 2), (2, 3, 2, 3), {"rhs_dilation": (3, 2), "padding": [(-1, 2), (4, -2)]}),
+        ((2, 3, 19, 21), (2, 3, 1, 5), {"dimension_numbers": FIRST}),
+        ((2, 6, 5, 3), (5, 5, 1, 3), {"feature_group_count": 3, "padding": "VALID"}),
+    ],
+)
+def test_a_layer_with_very_few_channels_is_a_sum_of_shifted_inputs(rng, x_shape, w_shape, options):
+    def layer(x, w):
+        usual = {"padding": "SAME", "dimension_numbers": LAST}
+        return lax.conv_general_dilated(x, w, (1, 1), **usual | options)
+
+    x, w = integers(rng, *x_shape), integers(rng, *w_shape)
+    assert not kernels_in(checked(layer, x, w))
+    assert "shifted inputs" in str(bfc.explain(layer, x, w))
+    checked(with_gradients(layer), x, w)
+    narrow = [a.astype(jnp.bfloat16) for a in (x, w)]
+    assert_same_bits(compiled(layer, *narrow)(*narrow), run(layer, x, w).astype(jnp.bfloat16))
+
+
+def test_a_stencil_in_a_loop_takes_no_kernel(rng):
+    def diffuse(u, w):
+        return lax.fori_loop(0, 3, lambda _, u: u + conv(u, w), u)
+
+    u, w = integers(rng, 1, 30, 33, 1), integers(rng, 3, 3, 1, 1)
+    program = compile_quickly(jax.jit(bfc.accelerate(diffuse)).lower(u, w))
+    assert not kernels_in(program)
+    assert_same_bits(program(u, w), run(diffuse, u, w))
 
 
 def test_layers_as_libraries_write_them(rng):

@@ -90,6 +90,24 @@ def test_each_policy_has_its_own_episode():
     assert "split" in chains_in(program)[0]
 
 
+@pytest.mark.parametrize(("samples", "shape"), [(4096, (40,)), (5003, (20,)), (3001, (3, 70))])
+def test_a_long_sum_with_few_results_is_cut_into_slices(samples, shape):
+    def descend(a, y, v):
+        return lax.fori_loop(0, 20, lambda _, v: v + jnp.tanh(y - v @ a.T) @ a, v)
+
+    a = normal(samples, shape[-1]) / 10
+    program = checked(descend, a, normal(*shape[:-1], samples), normal(*shape), tolerance=1e-4)
+    (steps,) = chains_in(program)
+    assert steps.count("dense") == 3 + bool(samples % 8)
+
+
+def test_batches_of_tiny_matrices():
+    def fun(a, b):
+        return lax.fori_loop(0, 10, lambda _, b: jnp.tanh(a @ b + b), b)
+
+    assert "dense" in chains_in(checked(fun, normal(301, 3, 3), normal(301, 3, 3, seed=1)))[0]
+
+
 def test_donated_carries_may_be_returned_in_each_others_places():
     def fun(w, a, b):
         a, b = lax.scan(lambda c, _: ((jnp.tanh(c[0] @ w), c[1] + c[0]), None), (a, b), length=9)[0]

@@ -36,7 +36,7 @@ def _suits(conv: Convolution, x: Any, w: Any, out: Any) -> bool:
 
 
 def _by_tap(x: Array, w: Array, gaps: Sequence[int], sizes: Sequence[int]) -> Array:
-    """`x` is padded. It and `w` have their spatial axes last, after the channels that they share."""
+    """`x` is padded. It and `w` have their spatial axes last, after their shared channels."""
     groups = x.shape[1] // w.shape[1]
 
     def term(place: tuple[int, ...]) -> Array:
