@@ -40,7 +40,9 @@ def conv(x, w, stride=1, padding="SAME", layout=LAST, **options):
 def compiled(fun, *args):
     """It must leave no convolution and no pooling to XLA."""
     program = compile_quickly(jax.jit(bfc.accelerate(fun)).lower(*args))
-    assert not re.findall(r" (?:convolution|reduce-window|select-and-scatter)\(", program.as_text())
+    left = re.findall(r" (?:convolution|select-and-scatter)\(", program.as_text())
+    # XLA spells a long sum of its own as windows too.
+    assert not left + re.findall(r" reduce-window\(.*reduce_window", program.as_text())
     return program
 
 
