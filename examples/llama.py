@@ -109,7 +109,8 @@ def hidden(
         v, seen = heads(x, p, "v"), positions
         if past is not None:
             new = [array.astype(past[0].dtype)[(None,) * len(layer)] for array in (k, v)]
-            past = tuple(map(lax.dynamic_update_slice, past, new, [(*layer, 0, start, 0)] * 2))
+            place: Any = (*layer, 0, start, 0)
+            past = tuple(map(lax.dynamic_update_slice, past, new, [place] * 2))
             k, v = (array[layer].astype(q.dtype) for array in past)
             seen = jnp.arange(k.shape[1])
         # Several heads of queries share each head of keys and values.

@@ -17,6 +17,8 @@ from jax.interpreters import partial_eval
 # What XLA does on a CPU with a batch of tiny matrices, and with a small stencil in a loop.
 XLA_CALLS_FOR_EACH_MATRIX = jax.__version_info__ < (0, 12)
 XLA_UNROLLS_STENCILS = jax.__version_info__ < (0, 11)
+# For `jit`. With `True`, newer versions lower the function apart, where it sees no donated array.
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 _KINDS = {
     "remat2": "checkpoint",

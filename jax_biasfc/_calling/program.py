@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import jax
 
+from jax_biasfc._base import jax_compat
 from jax_biasfc._calling import arguments, arithmetic, numbers, tracing
 from jax_biasfc._calling.arguments import Skeleton
 from jax_biasfc._calling.guards import Structure
@@ -75,7 +76,7 @@ class Program:
         def accelerated(*args: Any, **kwargs: Any) -> Any:
             return this._run_plain(args, kwargs) if this.is_plain else this._run(*args)
 
-        self.jitted = jax.jit(accelerated, inline=True)
+        self.jitted = jax.jit(accelerated, inline=jax_compat.INLINE_WHILE_TRACING)
 
     def call(self, skeleton: Skeleton, args: Any, kwargs: Any, arrays: list[Any]) -> Any:
         """Raises `NeedsValue` in place of a result that 32 bits have spoiled."""

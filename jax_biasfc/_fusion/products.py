@@ -141,11 +141,11 @@ def in_slices(product: Product, one: Strided) -> list[Product]:
         return [product]
     length, rest = divmod(depth, _SLICES)
     sums = Strided.fresh(dtypes.FLOAT32, (1, _SLICES, rows, columns))
-    sliced = (
+    left, right = (
         a.with_axes((1, _SLICES, *shape), (0, length * a.strides[axis], *a.strides[2:]))
         for a, shape, axis in ((x, (rows, length), 3), (w, (length, columns), 2))
     )
-    found = [Product(*sliced, sums, None)]
+    found = [Product(left, right, sums, None)]
     if rest:
         x = x.window((0, 0, 0, depth - rest), (1, 1, rows, rest))
         w = w.window((0, 0, depth - rest, 0), (1, 1, rest, columns))

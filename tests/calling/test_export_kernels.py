@@ -56,7 +56,7 @@ def encoder(p, tokens):
     x = lax.scan(lambda x, w: (jnp.tanh(x @ w.astype(x.dtype)), None), x, p["stack"])[0]
     x = own_layer(x, p["stack"][0]) @ (p["codes"] * p["scale"])
     exact = jnp.matmul(jnp.ones_like(x, "int8"), p["codes"], preferred_element_type="int32")
-    return x @ p["wide"] + p["scale"], jnp.einsum("nk,bsk->nbs", p["wide"], x), exact
+    return x @ p["wide"].T + p["wide"][:, 0], jnp.einsum("nk,bsk->nbs", p["wide"], x), exact
 
 
 def encoder_params():
@@ -66,7 +66,7 @@ def encoder_params():
         "stack": normal(2, 256, 256, dtype=BF16),
         "codes": (normal(256, 256) * 400).astype(jnp.int8),
         "scale": normal(256) / 16,
-        "wide": normal(256, 256),
+        "wide": normal(512, 256),
     }
 
 

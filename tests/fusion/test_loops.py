@@ -29,7 +29,7 @@ def checked(fun, *args, tolerance=2e-5, donated=(), is_eager=False):
     # jaxlib 0.10.2 itself goes wrong on some loops whose carries change places.
     with jax.disable_jit(is_eager):
         expected = fun(*args) if is_eager else compile_quickly(jax.jit(fun).lower(*args))(*args)
-    actual = run()
+    actual, expected = run(), jax.tree.map(jnp.asarray, expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         got, want = np.float64(got), np.float64(want)
@@ -105,7 +105,7 @@ def test_batches_of_tiny_matrices():
     def fun(a, b):
         return lax.fori_loop(0, 10, lambda _, b: jnp.tanh(a @ b + b), b)
 
-    assert "dense" in chains_in(checked(fun, normal(301, 3, 3), normal(301, 3, 3, seed=1)))[0]
+    assert "dense" in chains_in(checked(fun, normal(301, 5, 5), normal(301, 5, 12)))[0]
 
 
 def test_donated_carries_may_be_returned_in_each_others_places():

@@ -103,7 +103,7 @@ def test_transforms_of_an_accelerated_function(name):
         x = clipped(x) if name == "custom rule" else x
         return jnp.sum(jnp.tanh(jnp.tanh(x @ w) @ w.T) ** 2)
 
-    args = normal(80, 112), normal(3, 64, 80)
+    args = normal(240, 336), normal(3, 4, 240)
     program = compile_quickly(jax.jit(TRANSFORMS[name](bfc.accelerate(fun))).lower(*args))
     assert chains_in(program) or name in ("forward over reverse", "checkpoint")
     assert_near(program(*args), compile_quickly(jax.jit(TRANSFORMS[name](fun)).lower(*args))(*args))

@@ -186,7 +186,7 @@ def test_each_buffer_is_checked(target):
         stacks = name in ("x", "w", "codes") and "index" in operands
         other_rank = good.ravel()[0] if stacks else good[None]
         for bad in (longer, other_rank, np.zeros(good.shape if good.size else 1, np.int16)):
-            message = r"jax_biasfc: .* (must have|must hold|go with neither)"
+            message = r"jax_biasfc: .* (must have|must hold|go with|needs an)"
             with pytest.raises(jax.errors.JaxRuntimeError, match=message):
                 send(target, **{name: bad})
 

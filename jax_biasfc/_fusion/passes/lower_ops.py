@@ -1,12 +1,14 @@
 """Replaces our own primitives by the CPU's custom calls, or by their formulas."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_biasfc._base import dtypes
 from jax_biasfc._fusion import cost, estimates, roles
-from jax_biasfc._fusion.graph import Graph
+from jax_biasfc._fusion.graph import Graph, Value
+from jax_biasfc._fusion.passes.hoist import Outside
 from jax_biasfc._fusion.roles import Role
 from jax_biasfc._primitive.op import Op, op_p
 from jax_biasfc._primitive.product import Product
@@ -20,13 +22,14 @@ def _stays_slice(op: Op | Routes) -> bool:
     return isinstance(op, RowUpdate) and op.update.is_slice and len(op.result) <= roles.MAX_RANK
 
 
-def _stays_dot(op: Op | Routes, avals: Sequence[Any]) -> bool:
+def _stays_dot(op: Op | Routes, operands: Sequence[Value], changing: set[Value]) -> bool:
     """In a loop, a chain packs small weights once, and is then faster than their own kernel."""
     if type(op) is not Product or op.implementation or op.precision or "index" in op.letters:
         return False
-    types = op.named(avals)
-    is_float = all(aval.dtype in (dtypes.FLOAT32, *dtypes.NARROW_FLOATS) for aval in avals)
-    return is_float and op.dtype != dtypes.FLOAT64 and cost.is_packed_in_loops(types["w"].size)
+    w = op.named(operands)["w"]
+    is_float = all(v.aval.dtype in (dtypes.FLOAT32, *dtypes.NARROW_FLOATS) for v in operands)
+    is_packed = w not in changing and cost.is_packed_in_loops(w.aval.size)
+    return is_float and op.dtype != dtypes.FLOAT64 and is_packed
 
 
 def _lowering(what: Op | Routes, is_formula: bool) -> Callable[..., Any]:
@@ -45,13 +48,17 @@ def _lowering(what: Op | Routes, is_formula: bool) -> Callable[..., Any]:
 
 def run(graph: Graph) -> None:
     lowering, pending = functools.cache(_lowering), graph.nodes[::-1]
-    is_in_loop = graph.holder is not None and estimates.repays_packing(graph.holder[1])
+    is_in_loop, changing = False, set[Value]()
+    if graph.holder is not None and estimates.repays_packing(graph.holder[1]):
+        is_in_loop = True
+        changing.update(itertools.filterfalse(Outside(*graph.holder, graph).has, graph.inputs))
     while pending:
-        if (node := pending.pop()).eqn.primitive in (op_p, shortcut_p):
+        if not changing.isdisjoint((node := pending.pop()).operands):
+            changing.update(node.results)
+        if node.eqn.primitive in (op_p, shortcut_p):
             (what,) = node.eqn.params.values()
-            avals = [value.aval for value in node.operands]
-            is_formula = _stays_slice(what) or (is_in_loop and _stays_dot(what, avals))
-            is_formula &= not graph.is_exported
+            is_packed = is_in_loop and _stays_dot(what, node.operands, changing)
+            is_formula = (is_packed or _stays_slice(what)) and not graph.is_exported
             added = graph.replace(node.results, lowering(what, is_formula), node.operands)
             for new in added if is_formula else ():
                 new.needs_chain = new.role in (Role.UPDATE, Role.DOT)
