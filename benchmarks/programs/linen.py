@@ -32,7 +32,10 @@ class Recurrence(nn.Module):
     @nn.compact
     def __call__(self, x: Any) -> Any:
         make = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}[self.cell]
-        states = nn.RNN(make(self.width, param_dtype=self.dtype, name="cell"))(x)
+        # Only the shapes are used, and newer JAX has no orthogonal initializer for bf16.
+        zeros = nn.initializers.zeros
+        cell = make(self.width, recurrent_kernel_init=zeros, param_dtype=self.dtype, name="cell")
+        states = nn.RNN(cell)(x)
         return nn.Dense(10, param_dtype=self.dtype, name="head")(states)
 
 

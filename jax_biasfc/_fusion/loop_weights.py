@@ -23,6 +23,7 @@ _PANEL = 64  # as in cpp/strided_product.h
 _BUSY_ROWS = 16
 _MANY_ROWS = 128  # With more, the kernel's own copy of each strip costs next to nothing.
 _OWN_CACHES = 400 << 10  # More weights than this do not stay in the threads' own caches.
+_CROWDED = 64 << 10  # Two copies of more weights do not stay in one core's cache.
 _EVERY_CACHE = 16 << 10  # So many weights are read as fast in any order, if they have rows.
 
 
@@ -111,11 +112,12 @@ def _pack(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare) 
     rows = sizes[0 if side else 2]
     is_narrow_row = rows == 1 and panels.columns <= _PANEL  # Its ragged end is read in place.
     is_fast &= is_narrow_row or (not is_padded and (count == 1 or entries <= _EVERY_CACHE))
-    is_lone_row = rows == 1 and w.aval.dtype == dtypes.FLOAT32
-    if is_lone_row and cost.suits_lone_row(sizes[1], panels.columns):
+    if rows == 1 and w.aval.dtype == dtypes.FLOAT32:
         # As in `a.T @ (a @ v)`, a copy for each product would crowd the other out of the cache.
         readers = [n for n in loop.bodies[-1].nodes if n.is_product and w.sources[0] in n.sources]
-        is_fast |= len(readers) > 1 or entries > _OWN_CACHES
+        is_crowded = len(readers) > 1 and entries > _CROWDED
+        is_fast |= is_crowded and min(sizes[1], panels.columns) >= _PANEL
+        is_fast |= entries > _OWN_CACHES and cost.suits_lone_row(sizes[1], panels.columns)
     if is_fast or rows > _MANY_ROWS or panels.columns < 8 or not spare.take(4 * groups * entries):
         return False
     (packed,) = graph.call(panels.pack, [outside.of(w)], loop)

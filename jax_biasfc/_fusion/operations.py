@@ -59,6 +59,7 @@ def _with_bits(operation: Operation, bits: int) -> Translation:
     return lambda emit, a: emit(operation, a, constant(emit, bits))
 
 
+product = _one(Operation.MULTIPLY)
 _not, _abs = _with_bits(Operation.XOR, 1), _with_bits(Operation.AND, 2**31 - 1)
 
 

@@ -19,6 +19,7 @@ _FEW_ROWS = 48  # Up to here, the `dense` kernels read weights from memory faste
 _DOT_ROWS = 4  # Up to here, it costs more to transpose weights than to multiply by them.
 _NARROW_WORK = 1 << 18  # From so many multiplications on, narrow floats are read as they are.
 _SHARED_ROWS, _SHARED_COLUMNS = 16, 192  # With as many of either, threads share those.
+_WIDE_ROW = 32
 _LONG_SUM, _SLICES, _SHARED_NANOSECONDS = 512, 8, 6000
 
 
@@ -123,6 +124,16 @@ def dense(left: Factor, right: Factor, result: Strided, copy: Copy) -> tuple[Cal
     shaped = (flat if x is left else flat.picked((0, 2, 1))).reshaped(result.shape)
     assert shaped is not None
     return call, shaped
+
+
+def outer(left: Factor, right: Factor, out: Strided) -> list[Strided] | None:
+    """Factors with nothing to sum, spread over `out`, for a row program that need not store it."""
+    order, batch, end = out.memory_order, range(left.batch), left.batch + left.own
+    if math.prod(out.picked(order).squeezed().shape[-1:]) < _WIDE_ROW:
+        return None
+    places = (range(end), [*batch, *range(end, len(out.shape))])
+    pairs = zip((left.array, right.array), places, strict=True)
+    return [a.picked(range(len(at))).broadcast(out.shape, at).picked(order) for a, at in pairs]
 
 
 def fill(product: Product) -> int:

@@ -176,6 +176,15 @@ class _Builder:
             value = users[0].results[0]
         return value, views
 
+    def _as_wanted(self, value: Value) -> Strided:
+        """New memory for it, in the order of its readers. A cast keeps the order that it finds."""
+        cast, (user, *more) = value, self._users[value]
+        if user and not more and user.kind == "convert_element_type":
+            (cast,) = user.results
+        last, views = self._views_after(cast)
+        stored = Strided.fresh(value.aval.dtype, last.aval.shape)
+        return arrays.unviewed(stored, views) or _fresh(value)
+
     def _sum_with(self, value: Value) -> tuple[Node, Value] | None:
         """The addition that alone reads it, and the other term, if a product had best do that."""
         add, *more = self._users[value]
@@ -229,9 +238,7 @@ class _Builder:
     ) -> None:
         (value,), copy = node.results, self.arrays.copy
         if not is_sum and products.suits_dense(left, right, setting.streams):
-            last, views = self._views_after(value)
-            wanted = arrays.unviewed(_fresh(last), views) or _fresh(value)
-            call, result = products.dense(left, right, wanted, copy)
+            call, result = products.dense(left, right, self._as_wanted(value), copy)
             self.schedule.call(call)
             return self._settle(value, result)
 
@@ -243,6 +250,11 @@ class _Builder:
             return factor._replace(array=copy(factor.array, dtypes.FLOAT32))
 
         left, right = in_floats(left), in_floats(right)
+        if value.aval.dtype == dtypes.FLOAT32 and left.sizes[2] == 1 and not is_sum:
+            out = self._as_wanted(value)
+            if operands := products.outer(left, right, out):
+                self.schedule.compute(operations.product, operands, out.picked(out.memory_order))
+                return self._settle(value, out)
         if value.aval.dtype == dtypes.FLOAT32 and self._place_product(value, left, right):
             return None
         sums = Strided.fresh(dtypes.FLOAT32, value.aval.shape)

@@ -60,6 +60,21 @@ def test_a_donated_step_is_one_call_that_copies_nothing():
     assert_near(actual, expected)
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(1, jnp.float32), (32, jnp.bfloat16)])
+def test_a_weights_gradient_is_not_copied_on_its_way_to_the_update(rows, dtype):
+    def step(w, v, x):
+        grad = jax.grad(lambda w: (jnp.tanh(x @ w.astype(dtype)) @ v).astype(w.dtype).sum())(w)
+        return 0.5 * w - grad * grad - grad
+
+    args = normal(384, 512), normal(512, 384).astype(dtype), normal(rows, 384).astype(dtype)
+    program = compile_quickly(jax.jit(bfc.accelerate(step)).lower(*args))
+    (steps,) = chains_in(program)
+    assert steps.count("dense") == 2 + (rows > 1) and steps.endswith(
+        "dense rows" + " rows" * (rows == 1)
+    )
+    assert_near(program(*args), jax.jit(step)(*args), 1e-4 if rows == 1 else 0.02)
+
+
 @pytest.mark.parametrize(("width", "rows"), [(1024, 64), (256, 4096)])
 @pytest.mark.parametrize("is_outside", [False, True])
 def test_temporaries_stay_near_xlas(width, rows, is_outside):

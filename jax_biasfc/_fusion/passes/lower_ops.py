@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_biasfc._base import dtypes
 from jax_biasfc._fusion import cost, estimates, roles
-from jax_biasfc._fusion.graph import Graph, Value
+from jax_biasfc._fusion.graph import Graph, Node, Users, Value
 from jax_biasfc._fusion.passes.hoist import Outside
 from jax_biasfc._fusion.roles import Role
 from jax_biasfc._primitive.op import Op, op_p
@@ -22,14 +22,18 @@ def _stays_slice(op: Op | Routes) -> bool:
     return isinstance(op, RowUpdate) and op.update.is_slice and len(op.result) <= roles.MAX_RANK
 
 
-def _stays_dot(op: Op | Routes, operands: Sequence[Value], changing: set[Value]) -> bool:
-    """In a loop, a chain packs small weights once, and is then faster than their own kernel."""
+def _may_stay_dot(op: Op | Routes, operands: Sequence[Value]) -> bool:
     if type(op) is not Product or op.implementation or op.precision or "index" in op.letters:
         return False
-    w = op.named(operands)["w"]
     is_float = all(v.aval.dtype in (dtypes.FLOAT32, *dtypes.NARROW_FLOATS) for v in operands)
-    is_packed = w not in changing and cost.is_packed_in_loops(w.aval.size)
-    return is_float and op.dtype != dtypes.FLOAT64 and is_packed
+    return is_float and op.dtype != dtypes.FLOAT64
+
+
+def _is_turned(node: Node, users: Users) -> bool:
+    """As a weight's gradient is. A chain writes it in the order that its readers want."""
+    (result,) = node.results
+    is_largest = all(value.aval.size <= result.aval.size for value in node.operands)
+    return is_largest and all(n and n.kind == "transpose" for n in users.get(result, [None]))
 
 
 def _lowering(what: Op | Routes, is_formula: bool) -> Callable[..., Any]:
@@ -48,7 +52,7 @@ def _lowering(what: Op | Routes, is_formula: bool) -> Callable[..., Any]:
 
 def run(graph: Graph) -> None:
     lowering, pending = functools.cache(_lowering), graph.nodes[::-1]
-    is_in_loop, changing = False, set[Value]()
+    users, is_in_loop, changing = graph.users(), False, set[Value]()
     if graph.holder is not None and estimates.repays_packing(graph.holder[1]):
         is_in_loop = True
         changing.update(itertools.filterfalse(Outside(*graph.holder, graph).has, graph.inputs))
@@ -57,8 +61,14 @@ def run(graph: Graph) -> None:
             changing.update(node.results)
         if node.eqn.primitive in (op_p, shortcut_p):
             (what,) = node.eqn.params.values()
-            is_packed = is_in_loop and _stays_dot(what, node.operands, changing)
-            is_formula = (is_packed or _stays_slice(what)) and not graph.is_exported
+            is_formula = _stays_slice(what)
+            if _may_stay_dot(what, node.operands):
+                w = what.named(node.operands)["w"]
+                # In a loop, a chain packs small weights once, and then beats their own kernel.
+                is_formula = is_in_loop and w not in changing
+                is_formula &= cost.is_packed_in_loops(w.aval.size)
+                is_formula |= _is_turned(node, users)
+            is_formula &= not graph.is_exported
             added = graph.replace(node.results, lowering(what, is_formula), node.operands)
             for new in added if is_formula else ():
                 new.needs_chain = new.role in (Role.UPDATE, Role.DOT)
