@@ -69,9 +69,8 @@ def test_a_weights_gradient_is_not_copied_on_its_way_to_the_update(rows, dtype):
     args = normal(384, 512), normal(512, 384).astype(dtype), normal(rows, 384).astype(dtype)
     program = compile_quickly(jax.jit(bfc.accelerate(step)).lower(*args))
     (steps,) = chains_in(program)
-    assert steps.count("dense") == 2 + (rows > 1) and steps.endswith(
-        "dense rows" + " rows" * (rows == 1)
-    )
+    assert steps.count("dense") == 2 + (rows > 1)
+    assert steps.endswith("dense rows")
     assert_near(program(*args), jax.jit(step)(*args), 1e-4 if rows == 1 else 0.02)
 
 
