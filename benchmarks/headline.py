@@ -73,10 +73,10 @@ def _cell(speeds: list[float]) -> str:
 
 
 def text(runs: list[dict[str, Any]]) -> str:
-    commands: dict[str, list[str]] = {}
+    commands: dict[str, dict[str, None]] = {}
     for run in runs:
         command = f"`python -m {run['command']}`"
-        commands.setdefault(pages.measured_on(run["machine"]), []).append(command)
+        commands.setdefault(pages.measured_on(run["machine"]), {})[command] = None
     marks = dict(zip(commands, ascii_uppercase, strict=False))
     cells = [
         {
