@@ -30,11 +30,16 @@ def readers_in(graph: Graph) -> Users:
     return found
 
 
+def _is_elementwise(node: Node) -> bool:
+    """So is a product with nothing to sum."""
+    return node.role is Role.MAP or (node.role is Role.DOT and cost.Sizes.of(node.eqn).depth == 1)
+
+
 def _light(work: list[Node], readers: Users) -> set[Node]:
     overwritten = {node.sources[0] for node in work if node.overwrites}
     leaves: dict[Node, set[Value]] = {}
     for node in work:
-        if node.role is not Role.MAP or not overwritten.isdisjoint(node.sources):
+        if not _is_elementwise(node) or not overwritten.isdisjoint(node.sources):
             continue
         size, found = node.results[0].aval.size, set()
         for value in node.sources:
