@@ -251,10 +251,11 @@ class _Builder:
 
         left, right = in_floats(left), in_floats(right)
         if value.aval.dtype == dtypes.FLOAT32 and left.sizes[2] == 1 and not is_sum:
-            out = self._as_wanted(value)
-            if operands := products.outer(left, right, out):
-                self.schedule.compute(operations.product, operands, out.picked(out.memory_order))
-                return self._settle(value, out)
+            result = self._as_wanted(value)
+            if operands := products.outer(left, right, result):
+                stored = result.picked(result.memory_order)
+                self.schedule.compute(operations.product, operands, stored)
+                return self._settle(value, result)
         if value.aval.dtype == dtypes.FLOAT32 and self._place_product(value, left, right):
             return None
         sums = Strided.fresh(dtypes.FLOAT32, value.aval.shape)

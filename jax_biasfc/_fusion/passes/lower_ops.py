@@ -61,14 +61,13 @@ def run(graph: Graph) -> None:
             changing.update(node.results)
         if node.eqn.primitive in (op_p, shortcut_p):
             (what,) = node.eqn.params.values()
-            is_formula = _stays_slice(what)
-            if _may_stay_dot(what, node.operands):
+            is_formula = not graph.is_exported and _stays_slice(what)
+            if not graph.is_exported and _may_stay_dot(what, node.operands):
                 w = what.named(node.operands)["w"]
                 # In a loop, a chain packs small weights once, and then beats their own kernel.
                 is_formula = is_in_loop and w not in changing
                 is_formula &= cost.is_packed_in_loops(w.aval.size)
                 is_formula |= _is_turned(node, users)
-            is_formula &= not graph.is_exported
             added = graph.replace(node.results, lowering(what, is_formula), node.operands)
             for new in added if is_formula else ():
                 new.needs_chain = new.role in (Role.UPDATE, Role.DOT)
