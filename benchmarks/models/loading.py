@@ -72,6 +72,8 @@ def _write_folder(path: Path, kind: str, size: float) -> None:
 
 def _load(path: Path) -> tuple[float, int, int]:
     jax.device_put(0).block_until_ready()
+    # A process's first quantized weights import Flax, if it is installed, which takes 5 MB.
+    jax.eval_shape(bfc.quantize, np.ones((32, 32), np.float32))
     PEAK_RESET.write_text("5")
     before, start = resident("VmRSS"), perf_counter()
     loaded = jax.block_until_ready(bfc.load(path))
