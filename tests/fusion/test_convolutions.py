@@ -46,9 +46,9 @@ def compiled(fun, *args):
     return program
 
 
-def checked(fun, *args, tolerance=0):
+def checked(fun, *args, tolerance=0, program=None):
     """The compiled program, once its results agree with JAX's on every instruction set."""
-    program, expected = compiled(fun, *args), run(fun, *args)
+    program, expected = program or compiled(fun, *args), run(fun, *args)
     for name, results in on_each_instruction_set(program, *args).items():
         for got, want in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
             assert got.dtype == want.dtype
@@ -100,8 +100,10 @@ def test_any_geometry_has_the_values_and_gradients_of_jax(geometry):
     (*shapes, options), rng = geometry, np.random.default_rng(0)
     fun = with_gradients(lambda x, w: lax.conv_general_dilated(x, w, **options))
     args = [integers(rng, *shape) for shape in shapes]
-    shifted = 3 - len(kernels_in(checked(fun, *args)))
-    assert not shifted or "shifted inputs" in str(bfc.explain(fun, *args))
+    program = compile_quickly(jax.jit(bfc.accelerate(fun)).lower(*args))
+    checked(fun, *args, program=program)
+    # Once two of the three are sums of shifted inputs, the last is alone, and may stay with XLA.
+    assert len(kernels_in(program)) == 3 or "shifted inputs" in str(bfc.explain(fun, *args))
 
 
 @pytest.mark.parametrize(
