@@ -42,15 +42,20 @@ class Convolution:
     batch_groups: int
     precision: Any  # The kernels have only one. XLA has several on other platforms.
 
+    @property
+    def dimension_numbers(self) -> lax.ConvDimensionNumbers:
+        """The axes in JAX's order, with the spatial ones last."""
+        x_spec, out_spec = ((a[0], a[-1], *a[1:-1]) for a in (self.x_axes, self.out_axes))
+        w_spec = (self.w_axes[-1], self.w_axes[-2], *self.w_axes[:-2])
+        return lax.ConvDimensionNumbers(x_spec, w_spec, out_spec)
+
     def __call__(self, x: Array, w: Array, dtype: Any) -> Array:
         strides, dilations, input_dilations, lows = (
             [window[i] for window in self.windows] for i in range(1, len(Window._fields))
         )
-        x_spec, out_spec = ((a[0], a[-1], *a[1:-1]) for a in (self.x_axes, self.out_axes))
-        w_spec = (self.w_axes[-1], self.w_axes[-2], *self.w_axes[:-2])
         return lax.conv_general_dilated(
             *(x, w, strides, list(zip(lows, self.high_padding, strict=True))),
-            *(input_dilations, dilations, lax.ConvDimensionNumbers(x_spec, w_spec, out_spec)),
+            *(input_dilations, dilations, self.dimension_numbers),
             *(self.groups, self.batch_groups, self.precision),
             preferred_element_type=dtype,
         )

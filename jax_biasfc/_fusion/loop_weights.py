@@ -168,12 +168,12 @@ def _batch(graph: Graph, loop: Node, node: Node, outside: Outside, spare: Spare)
 
 def prepare(graph: Graph, loop: Node, spare: Spare, is_inside: bool) -> bool:
     """Returns whether the loop's body has changed. With `is_inside`, all of it is a chain."""
+    if not estimates.repays_packing(loop):
+        return False
     body = loop.bodies[-1]
     outside = Outside(graph, loop, body)
     chained = [node for part in body.parts if part.is_chain or is_inside for node in part.nodes]
     products = [n for n in chained if n.role is Role.DOT and any(map(outside.has, n.operands))]
-    if not estimates.repays_packing(loop):
-        return False
     # Those that must stay in the loop have the first claim on the spare memory.
     products.sort(key=lambda node: _stack_of(loop, node, outside) is not None)
     done = [any(way(graph, loop, n, outside, spare) for way in (_batch, _pack)) for n in products]

@@ -66,12 +66,12 @@ class _Shifted:
 
     def __call__(self, x: Array, w: Array) -> list[Array]:
         conv, windows = self.conv, self.conv.windows
-        x_axes, out_axes = ((a[0], a[-1], *a[1:-1]) for a in (conv.x_axes, conv.out_axes))
+        x_axes, w_axes, out_axes = conv.dimension_numbers
         sizes = [self.out.shape[axis] for axis in out_axes[2:]]
         pads = [(w.padding, high, 0) for w, high in zip(windows, conv.high_padding, strict=True)]
         x = lax.transpose(x, x_axes).astype(dtypes.FLOAT32)
         x = lax.pad(x, np.float32(0), [(0, 0, 0), (0, 0, 0), *pads])
-        w = lax.transpose(w, (*conv.w_axes[:-3:-1], *conv.w_axes[:-2])).astype(dtypes.FLOAT32)
+        w = lax.transpose(w, w_axes).astype(dtypes.FLOAT32)
         gaps = [window.dilation for window in windows]
         y = (_by_tap if w.size <= _MOST_TERMS else _by_pixel)(x, w, gaps, sizes)
         return calls.restored(y, out_axes, self.out.dtype)
